@@ -1,0 +1,1 @@
+"""Data only: wire models, settings and errors."""

@@ -1,0 +1,74 @@
+"""POST /v1/completions."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, field_validator, model_validator
+from typing_extensions import TypedDict
+
+from schemas.generation import (
+    MAX_REPLIES,
+    MAX_TOP_LOGPROBS,
+    Envelope,
+    GenerationRequest,
+    ReplyChoice,
+    TokenId,
+)
+from schemas.wire import Unsupported, field_error
+
+
+class CompletionRequest(GenerationRequest):
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {
+        **GenerationRequest.unsupported,
+        "add_special_tokens": Unsupported((True,)),
+        "prompt_logprobs": Unsupported(nearest="choice_logprobs"),
+        "suffix": Unsupported(("",)),
+    }
+
+    prompt: list[str | list[TokenId]] = Field(min_length=1, max_length=MAX_REPLIES)
+    """Text or token ids, or a list of either."""
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    """Start each reply with its prompt."""
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _one_prompt_is_a_list(cls, value: Any) -> Any:
+        is_token_ids = isinstance(value, list) and value and isinstance(value[0], int)
+        return [value] if is_token_ids or isinstance(value, str) else value
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_unset(cls, value: Any) -> Any:
+        return None if value is False else value
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if len(self.prompt) * self.n > MAX_REPLIES:
+            raise field_error("n", f"`n` times the number of prompts may be at most {MAX_REPLIES}")
+        if self.echo and self.logprobs is not None:
+            reason = "can't go with `logprobs`; `choice_logprobs` scores given text"
+            raise field_error("echo", reason)
+        if self.echo and self.guided_choice:
+            raise field_error("echo", "can't go with `guided_choice`, which fixes the whole text")
+        return self
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class CompletionChoice(ReplyChoice):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class Completion(Envelope):
+    choices: list[CompletionChoice]

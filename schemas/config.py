@@ -1,0 +1,77 @@
+"""The server's settings. Flags override `LOGITGATE_*` variables, which override the TOML file."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from schemas.wire import Wire, field_error
+
+DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _split_commas(value: Any) -> Any:
+    return re.findall(r"[^,\s](?:[^,]*[^,\s])?", value) if isinstance(value, str) else value
+
+
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), BeforeValidator(_lower_case)]
+Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_lower_case)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class ModelOptions(Wire):
+    """What can be set for the whole server, or for one model in its `[[models]]` table."""
+
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    max_model_len: int | None = Field(None, ge=2)
+    cache_tokens: PositiveInt | None = None
+    chat_template: Name | None = None
+    tokenizer: Name | None = None
+    served_model_name: Annotated[list[Name], BeforeValidator(_split_commas)] = []
+
+
+class ModelSettings(ModelOptions):
+    model: Name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_enough(cls, data: Any) -> Any:
+        return {"model": data} if isinstance(data, str) else data
+
+    @property
+    def names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+
+class Settings(ModelOptions):
+    models: Annotated[list[ModelSettings], BeforeValidator(_split_commas)] = Field(
+        [ModelSettings(model=model) for model in DEFAULT_MODELS], min_length=1
+    )
+    host: Name = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+
+    def named_models(self) -> list[ModelSettings]:
+        """The models, with `served_model_name` dealt out: all to one model, or one to each."""
+        names = self.served_model_name
+        if not names:
+            return self.models
+        shares = [names] if len(self.models) == 1 else [[name] for name in names]
+        return [
+            model.model_copy(update={"served_model_name": share})
+            for model, share in zip(self.models, shares, strict=True)
+        ]
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        count = len(self.models)
+        if count > 1 and len(self.served_model_name) not in (0, count):
+            raise field_error("served_model_name", f"needs one name for each of {count} models")
+        names = [name for model in self.named_models() for name in model.names]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise field_error("models", f"two models are named {repeated!r}")
+        return self

@@ -1,0 +1,215 @@
+"""What chat and plain completions have in common, on the way in and on the way out."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
+
+from pydantic import Field, StrictInt, field_validator, model_validator
+from typing_extensions import TypedDict
+
+from schemas.wire import Unsupported, Wire, field_error
+
+MAX_REPLIES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_CHOICES = 1024
+MAX_CHOICE_CHARACTERS = 65_536
+LOWEST_LOGPROB = -1e9
+"""Stands in for minus infinity, which JSON lacks."""
+
+TokenId = Annotated[StrictInt, Field(ge=0)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+Choice = Annotated[str, Field(min_length=1)]
+FinishReason = Literal["stop", "length"]
+
+_OTHER_CONSTRAINTS = (
+    "guided_json",
+    "guided_regex",
+    "guided_grammar",
+    "structured_outputs",
+    "grammar",
+    "json_schema",
+    "regex",
+    "ebnf",
+)
+
+# A scored choice is drawn from the raw probabilities, so none of these can act on it.
+_NEUTRAL_SAMPLING: Mapping[str, tuple[object, ...]] = {
+    "top_p": (None, 1),
+    "top_k": (None, 0, -1),
+    "min_p": (None, 0),
+    "repetition_penalty": (None, 1),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "logit_bias": ({},),
+}
+
+
+class StreamOptions(Wire):
+    harmless = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    """End the stream with a chunk that holds only usage."""
+    continuous_usage_stats: bool = False
+    """Put the usage so far on every chunk."""
+
+
+class GenerationRequest(Wire):
+    """A sampling field left unset takes its value from the model's generation config."""
+
+    harmless = frozenset(
+        {
+            "metadata",
+            "parallel_tool_calls",
+            "prediction",
+            "prompt_cache_key",
+            "prompt_cache_options",
+            "prompt_cache_retention",
+            "safety_identifier",
+            "service_tier",
+            "store",
+            "user",
+        }
+    )
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {
+        **dict.fromkeys(_OTHER_CONSTRAINTS, Unsupported(nearest="guided_choice")),
+        "response_format": Unsupported(({"type": "text"},), "guided_choice"),
+        "best_of": Unsupported((1,), "n"),
+        "use_beam_search": Unsupported((False,), "n"),
+        "include_stop_str_in_output": Unsupported((False,), "stop"),
+        "skip_special_tokens": Unsupported((True,)),
+        "truncate_prompt_tokens": Unsupported(),
+    }
+    aliases: ClassVar[Mapping[str, str]] = {
+        "repeat_penalty": "repetition_penalty",
+        "n_predict": "max_tokens",
+    }
+
+    model: str | None = None
+    """May be left out when the server has one language model."""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_REPLIES)
+
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    """0 and -1 keep every token."""
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    """-1 picks a random seed, as leaving it out does."""
+
+    max_tokens: int | None = None
+    """Unset or -1 means the rest of the context."""
+    max_completion_tokens: int | None = None
+    """The same as `max_tokens`. When both are given, the smaller holds."""
+    min_tokens: int = Field(0, ge=0)
+    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
+    stop_token_ids: frozenset[TokenId] = frozenset()
+    ignore_eos: bool = False
+
+    guided_choice: list[Choice] | None = Field(None, min_length=1, max_length=MAX_CHOICES)
+    """The reply is exactly one of these strings."""
+    choice_logprobs: bool = False
+    """Score every option of `guided_choice` and return the distribution."""
+
+    cache_prompt: bool = True
+    """False computes the prompt afresh and shares it with no other request."""
+    cache_salt: str = Field("", max_length=1024)
+    """Requests share cached prompts only when their salts are equal."""
+
+    @property
+    def token_limit(self) -> int | None:
+        limits = (self.max_tokens, self.max_completion_tokens)
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many top tokens to report at each position; None asks for no log-probabilities."""
+        raise NotImplementedError
+
+    @field_validator("seed", "max_tokens", "max_completion_tokens")
+    @classmethod
+    def _minus_one_is_unset(cls, value: int | None) -> int | None:
+        return None if value == -1 else value
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop_is_a_list(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [value] if value else []
+        return value
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        for field in ("max_tokens", "max_completion_tokens"):
+            if (limit := getattr(self, field)) is not None and limit < 1:
+                raise field_error(field, "must be at least 1, or -1 for no limit")
+        if self.token_limit is not None and self.min_tokens > self.token_limit:
+            raise field_error("min_tokens", "must not exceed `max_tokens`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_guided_choice(self) -> Self:
+        if self.guided_choice is None:
+            return self
+        if sum(map(len, self.guided_choice)) > MAX_CHOICE_CHARACTERS:
+            reason = f"the options may have at most {MAX_CHOICE_CHARACTERS} characters in all"
+            raise field_error("guided_choice", reason)
+        for field in ("ignore_eos", "min_tokens"):
+            if getattr(self, field):
+                raise field_error(field, "can't go with `guided_choice`, which ends the reply")
+        for stop in self.stop:
+            if any(stop in choice for choice in self.guided_choice):
+                raise field_error("stop", f"{stop!r} would cut an option of `guided_choice` short")
+        return self
+
+    @model_validator(mode="after")
+    def _check_choice_logprobs(self) -> Self:
+        if not self.choice_logprobs:
+            return self
+        if self.guided_choice is None:
+            raise field_error("choice_logprobs", "needs `guided_choice`, the options to score")
+        if len(set(self.guided_choice)) < len(self.guided_choice):
+            raise field_error("guided_choice", "the options must differ to be scored")
+        if self.alternatives:
+            raise field_error("choice_logprobs", "scores whole options, so it has no top logprobs")
+        for field, neutral in _NEUTRAL_SAMPLING.items():
+            if getattr(self, field) not in neutral:
+                raise field_error(field, "can't go with `choice_logprobs`, which uses raw scores")
+        return self
+
+
+class ChoiceLogprob(TypedDict):
+    choice: str
+    logprob: float
+    probability: float
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class ReplyChoice(TypedDict):
+    index: int
+    finish_reason: FinishReason | None
+    choice_logprobs: NotRequired[list[ChoiceLogprob]]
+
+
+class Envelope(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+    usage: NotRequired[Usage]

@@ -1,0 +1,81 @@
+"""The rule for every object a user sends: each field is honoured, harmless or refused."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+_LONGEST_QUOTED_NAME = 64
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A field that other servers have. Only the values that ask for nothing are accepted."""
+
+    neutral: tuple[object, ...] = ()
+    nearest: str | None = None
+
+
+def field_error(field: str, reason: str) -> PydanticCustomError:
+    """An error that a whole-object validator pins on one field."""
+    return PydanticCustomError("field", "{reason}", {"field": field, "reason": reason})
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    matches = get_close_matches(name[:_LONGEST_QUOTED_NAME].lower(), list(known), n=1, cutoff=0.5)
+    return f"; did you mean `{matches[0]}`?" if matches else ""
+
+
+def explain(errors: Iterable[ErrorDetails]) -> tuple[str | None, str]:
+    """The path and the reason of the most specific validation error."""
+    # A union reports one error for each of its members; the deepest got furthest into the value.
+    error = max(errors, key=lambda error: (len(error["loc"]), not error["type"].endswith("_type")))
+    steps = list(error["loc"])
+    if error["type"] == "field":
+        steps.append(error["ctx"]["field"][:_LONGEST_QUOTED_NAME])
+    path = "".join(
+        f"[{step}]" if isinstance(step, int) else f".{step}"
+        for step in steps
+        if not _names_union_member(step)
+    )
+    return path.removeprefix(".") or None, error["msg"]
+
+
+def _names_union_member(step: int | str) -> bool:
+    return isinstance(step, str) and (step in ("str", "Document") or "[" in step)
+
+
+class Wire(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    """Fields that can't change a reply, so they are accepted and dropped."""
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other servers' names for our fields."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = cls.model_fields
+        kept: dict[str, Any] = {}
+        for name, value in data.items():
+            if value is None or name in cls.harmless:
+                continue
+            if (field := cls.aliases.get(name, name)) in known:
+                if field in kept and kept[field] != value:
+                    raise field_error(name, f"`{field}` is given twice, with different values")
+                kept[field] = value
+            elif (rule := cls.unsupported.get(name)) is None:
+                raise field_error(name, f"unknown field{suggestion(name, known)}")
+            elif value not in rule.neutral:
+                hint = f"; the nearest supported field is `{rule.nearest}`" if rule.nearest else ""
+                raise field_error(name, f"this server can't honour it{hint}")
+        return kept
