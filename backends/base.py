@@ -1,0 +1,112 @@
+"""The seam between the gateway and a backend: the protocols, and the values that cross them."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from schemas.generation import FinishReason
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in this order: bias, penalties, grammar, temperature, top_k, top_p, min_p."""
+
+    seed: int = 0
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """The text a reply may have, as EBNF with a rule named `root`."""
+
+    ebnf: str
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One reply to produce. The prompt and `max_tokens` together fit the context."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    grammar: Grammar | None = None
+    alternatives: int | None = None
+    """How many top tokens to report at each position; None reports no log-probabilities."""
+    cache_scope: str = ""
+    """Work is shared only between requests with the same scope."""
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """Log-probabilities are the model's raw ones, before any sampling setting or grammar."""
+
+    id: int
+    logprob: float | None = None
+    alternatives: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The next tokens of a reply. A stop token that the model chose is among them."""
+
+    tokens: Sequence[Token]
+    cached_tokens: int
+    """How much of the prompt was not computed for this reply."""
+    finish_reason: FinishReason | None = None
+
+
+TokenStream = AsyncGenerator[Chunk, None]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Texts that might follow one context. Neither the context nor any of them is empty."""
+
+    context: Sequence[int]
+    continuations: Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class BranchScores:
+    logprobs: Sequence[Sequence[float]]
+    """For each continuation, the raw log-probability of each of its tokens."""
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A query and a document in the tokenizer's pair encoding."""
+
+    ids: Sequence[int]
+    type_ids: Sequence[int] | None
+
+
+class Backend(Protocol):
+    @property
+    def context_length(self) -> int: ...
+
+    async def is_healthy(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class LanguageBackend(Backend, Protocol):
+    async def generate(self, generation: Generation) -> TokenStream:
+        """Refuses what it can't do before it returns. Closing the stream cancels the work."""
+
+    async def score(self, branches: Sequence[Branch], cache_scope: str = "") -> list[BranchScores]:
+        """The branches arrive together, so that what they share is computed once."""
+
+
+class CrossEncoderBackend(Backend, Protocol):
+    async def margins(self, pairs: Sequence[Pair]) -> list[float]:
+        """Each pair's relevance as a logit, whatever else is in the batch."""

@@ -1,0 +1,1 @@
+"""The batching engine that runs models in this process."""

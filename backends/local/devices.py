@@ -1,0 +1,59 @@
+"""What to run on, in which precision, and how much of it to use."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from schemas.config import Dtype
+from schemas.errors import SetupError
+
+_CPU_CACHE_BYTES = 768 * 2**20
+
+
+@dataclass(frozen=True)
+class Tuning:
+    step_tokens: int
+    encoder_tokens: int
+    block_rows: int
+    """Queries in one attention block; on a CPU, few enough that their scores stay in its cache."""
+    block_overhead: int
+    """What one more attention block costs, in query-key products."""
+
+
+def tuning(device: torch.device) -> Tuning:
+    if device.type == "cuda":
+        return Tuning(step_tokens=2048, encoder_tokens=16384, block_rows=512, block_overhead=2**17)
+    return Tuning(step_tokens=512, encoder_tokens=1024, block_rows=128, block_overhead=2**12)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise SetupError(f"device {name} is not available: torch sees {count} CUDA devices")
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively. Emulated, it is slower than float32."""
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.bfloat16 if native else torch.float16
+    features = torch.cpu.get_capabilities()
+    native = any(features.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def cache_capacity(device: torch.device, token_bytes: int, context_length: int) -> int:
+    """How many tokens to cache: half of a GPU's free memory; on a CPU, 768 MiB or a context."""
+    token_bytes = max(token_bytes, 1)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0] // 2 // token_bytes
+    wanted = max(_CPU_CACHE_BYTES // token_bytes, context_length)
+    return min(wanted, psutil.virtual_memory().available // 2 // token_bytes)

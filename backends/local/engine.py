@@ -1,0 +1,91 @@
+"""One step of continuous batching: plan, run the model, then sample or score."""
+
+import logging
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from backends.base import Token
+from backends.local.jobs import Decoding, Job, Scoring
+from backends.local.prefix_cache import PrefixCache
+from backends.local.runners.base import Runner
+from backends.local.sampling import pick
+from backends.local.scheduler import Limits, Scheduler
+from backends.local.worker import Letter
+from schemas.errors import BackendError, LogitgateError
+
+logger = logging.getLogger(__name__)
+
+
+class LanguageEngine:
+    def __init__(self, runner: Runner, limits: Limits) -> None:
+        self.runner = runner
+        self.scheduler: Scheduler[Job] = Scheduler(
+            PrefixCache(runner.capacity), limits, runner.can_resume
+        )
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, job: Job) -> None:
+        self.scheduler.add(job)
+
+    def remove(self, job: Job) -> None:
+        self.scheduler.remove(job)
+
+    def step(self) -> list[Letter]:
+        step = self.scheduler.plan()
+        try:
+            logits = self.runner.forward(step.batch).float()
+            if not logits.amax(-1).isfinite().all():
+                raise FloatingPointError("the logits are not finite")
+        except Exception:
+            logger.exception("A forward pass failed")
+            self.scheduler.abandon(step)
+            return [(job.mailbox, BackendError.failed_pass()) for job in step.members]
+
+        readers = [(job, rows) for job, rows in step.members.items() if rows]
+        scoring = {job: rows for job, rows in readers if isinstance(job, Scoring)}
+        decoding = {job: rows[0] for job, rows in readers if isinstance(job, Decoding)}
+        return [*self._score(scoring, logits), *self._decode(decoding, logits)]
+
+    def _score(self, jobs: dict[Scoring, list[int]], logits: Tensor) -> Iterator[Letter]:
+        if not jobs:
+            return
+        rows = [row for its_rows in jobs.values() for row in its_rows]
+        targets = [token for job, read in jobs.items() for token in job.unscored[: len(read)]]
+        logprobs = iter(logits.log_softmax(-1)[rows, targets].tolist())
+        for job, its_rows in jobs.items():
+            job.logprobs += [next(logprobs) for _ in its_rows]
+            if not job.unscored:
+                self.remove(job)
+                yield job.mailbox, None
+
+    def _decode(self, jobs: dict[Decoding, int], logits: Tensor) -> Iterator[Letter]:
+        if not jobs:
+            return
+        # A copy: jobs with the same tokens share a row, and log-probabilities need it raw.
+        restricted = logits[list(jobs.values())]
+        for job, row in zip(jobs, restricted, strict=True):
+            job.restrict(row)
+        chosen = pick(restricted, [job.sampler for job in jobs])
+        for (job, index), token in zip(jobs.items(), chosen, strict=True):
+            try:
+                chunk = job.append(_describe(token, logits[index], job.generation.alternatives))
+            except LogitgateError as error:
+                self.remove(job)
+                yield job.mailbox, error
+                continue
+            if chunk.finish_reason:
+                self.remove(job)
+            yield job.mailbox, chunk
+
+
+def _describe(token: int, logits: Tensor, alternatives: int | None) -> Token:
+    if alternatives is None:
+        return Token(token)
+    logprobs = logits.log_softmax(-1)
+    values, ids = logprobs.topk(min(alternatives, len(logprobs)))
+    top = list(zip(ids.tolist(), values.tolist(), strict=True))
+    return Token(token, logprobs[token].item(), top)

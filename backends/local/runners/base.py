@@ -1,0 +1,17 @@
+from typing import Protocol
+
+from torch import Tensor
+
+from backends.local.scheduler import Batch
+
+
+class Runner(Protocol):
+    @property
+    def capacity(self) -> int:
+        """How many cache slots it has."""
+
+    def can_resume(self, slot: int) -> bool:
+        """Whether a span can start right after this cached slot."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The logits of `batch.reads`, shaped (reads, vocabulary)."""

@@ -1,0 +1,129 @@
+"""The general path: one sequence at a time, each with a stock transformers cache.
+
+Such a cache may hold recurrent state, which can't be rewound. So a sequence resumes only where a
+snapshot was kept. Snapshots save work but never decide a result: a missing one is recomputed.
+"""
+
+import copy
+import inspect
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from backends.local.runners.rope import long_rope_threshold
+from backends.local.scheduler import Batch, Span
+
+# Recurrent state costs memory however short its sequence is, so the count is bounded too.
+_MAX_SNAPSHOTS = 48
+
+
+class Resumption(Enum):
+    """How a model can go on from its cache, best first."""
+
+    CHUNKS = "in chunks"
+    TOKENS = "one token at a time"
+    NEVER = "with no cache"
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    cache: Any
+    length: int
+    is_fork: bool
+    """Others may start here too, so it is copied rather than taken."""
+
+
+class NativeRunner:
+    def __init__(self, model: PreTrainedModel, resumption: Resumption, capacity: int) -> None:
+        self.capacity = capacity
+        self.resumption = resumption
+        self._model = model
+        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._rope_threshold = long_rope_threshold(model.config)
+        self._snapshots: OrderedDict[int, _Snapshot] = OrderedDict()  # by last slot, oldest first
+
+    def can_resume(self, slot: int) -> bool:
+        return slot in self._snapshots
+
+    def forward(self, batch: Batch) -> Tensor:
+        for slot in batch.fresh:
+            self._snapshots.pop(slot, None)
+        awaited = Counter(span.slots[span.start - 1] for span in batch.spans if span.start)
+        logits: dict[int, Tensor] = {}
+        for span in batch.spans:
+            if span.start:
+                awaited[span.slots[span.start - 1]] -= 1
+            logits |= self._run(span, batch, awaited)
+        self._evict(spare=len(batch.spans))
+        rows = [logits[slot] for slot in batch.reads]
+        return torch.stack(rows) if rows else torch.empty(0, 1)
+
+    def _run(self, span: Span, batch: Batch, awaited: Counter[int]) -> dict[int, Tensor]:
+        slots, end = span.slots, len(span.slots)
+        reads = [position for position in range(span.start, end) if slots[position] in batch.reads]
+        # A cache from below LongRoPE's threshold is useless above it.
+        threshold = self._rope_threshold
+        shortest = threshold + 1 if threshold is not None and end > threshold else 1
+        done, cache = self._resume(span, shortest, awaited)
+
+        # Stop where a later span starts, and before the first read: a repeat of this prompt, or
+        # another of its continuations, resumes there.
+        forks = [
+            length
+            for length in range(max(done + 1, shortest), end)
+            if awaited[slots[length - 1]] or reads[:1] == [length]
+        ]
+        keeps_cache = self.resumption is not Resumption.NEVER
+        logits: dict[int, Tensor] = {}
+        for stop in [*forks, end] if keeps_cache else [end]:
+            while done < stop:
+                by_token = done > 0 and self.resumption is Resumption.TOKENS
+                upto = done + 1 if by_token else stop
+                wanted = [position for position in reads if done <= position < upto]
+                rows, cache = self._extend(cache, span.tokens[done:upto], done, wanted)
+                logits.update(zip((slots[position] for position in wanted), rows, strict=True))
+                done = upto
+            if keeps_cache:
+                kept = cache if stop == end else copy.deepcopy(cache)
+                self._snapshots[slots[stop - 1]] = _Snapshot(kept, stop, stop < end or not reads)
+                self._snapshots.move_to_end(slots[stop - 1])
+        return logits
+
+    def _resume(self, span: Span, shortest: int, awaited: Counter[int]) -> tuple[int, Any]:
+        for length in range(span.start, shortest - 1, -1):
+            slot = span.slots[length - 1]
+            if (snapshot := self._snapshots.get(slot)) is None:
+                continue
+            if snapshot.is_fork or awaited[slot]:
+                self._snapshots.move_to_end(slot)
+                return length, copy.deepcopy(snapshot.cache)
+            # A decode step takes its cache. A new turn that starts here leaves it for others.
+            if len(span.slots) - length > 1:
+                return length, copy.deepcopy(snapshot.cache)
+            return length, self._snapshots.pop(slot).cache
+        return 0, None
+
+    def _extend(
+        self, cache: Any, tokens: list[int], offset: int, wanted: list[int]
+    ) -> tuple[Tensor, Any]:
+        end = offset + len(tokens)
+        inputs: dict[str, Any] = {"use_cache": self.resumption is not Resumption.NEVER}
+        if cache is not None:
+            inputs["cache"] = cache
+        if self._trims_logits:
+            inputs["logits_to_keep"] = end - wanted[0] if wanted else 1
+        output = self._model(input_ids=torch.tensor([tokens], device=self._model.device), **inputs)
+        return output.logits[0, [position - end for position in wanted]], output.get("cache")
+
+    def _evict(self, spare: int) -> None:
+        """Drops the oldest snapshots, but not the last `spare`, which running sequences need."""
+        tokens = sum(snapshot.length for snapshot in self._snapshots.values())
+        while len(self._snapshots) > spare and (
+            tokens > self.capacity or len(self._snapshots) > _MAX_SNAPSHOTS
+        ):
+            tokens -= self._snapshots.popitem(last=False)[1].length

@@ -1,0 +1,105 @@
+"""From logits to tokens, exactly, without sorting the vocabulary."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from backends.base import Sampling
+
+# Dividing by less could overflow, and would pick the best token anyway.
+_GREEDY_BELOW = 1e-5
+
+
+class Sampler:
+    """One reply's random stream and token history."""
+
+    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
+        self.settings = settings
+        self.random = random.Random(settings.seed)
+        self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
+        self._generated: Counter[int] = Counter()
+        self._bias: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def is_greedy(self) -> bool:
+        settings = self.settings
+        return settings.temperature < _GREEDY_BELOW or settings.top_k == 1 or settings.top_p == 0
+
+    def record(self, token: int) -> None:
+        self._seen.add(token)
+        self._generated[token] += 1
+
+    def adjust(self, logits: Tensor) -> None:
+        """Applies the bias and the penalties to one row, in place."""
+        settings = self.settings
+        if settings.logit_bias:
+            if self._bias is None:
+                self._bias = (
+                    torch.tensor(list(settings.logit_bias), device=logits.device),
+                    logits.new_tensor(list(settings.logit_bias.values())),
+                )
+            logits.index_add_(0, *self._bias)
+        if (penalty := settings.repetition_penalty) != 1:
+            seen = torch.tensor(list(self._seen), device=logits.device)
+            values = logits[seen]
+            logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
+        if self._generated and (settings.presence_penalty or settings.frequency_penalty):
+            counts = logits.new_tensor(list(self._generated.values()))
+            penalties = settings.presence_penalty + settings.frequency_penalty * counts
+            logits[list(self._generated)] -= penalties
+
+
+def pick(logits: Tensor, samplers: Sequence[Sampler]) -> list[int]:
+    """One token for each row of `logits`, which is (len(samplers), vocabulary) in float32."""
+    drawn = [row for row, sampler in enumerate(samplers) if not sampler.is_greedy]
+    if len(drawn) == len(samplers):
+        return _draw(logits, samplers)
+    tokens: list[int] = logits.argmax(-1).tolist()
+    if drawn:
+        draws = _draw(logits[drawn], [samplers[row] for row in drawn])
+        for row, token in zip(drawn, draws, strict=True):
+            tokens[row] = token
+    return tokens
+
+
+def _draw(logits: Tensor, samplers: Sequence[Sampler]) -> list[int]:
+    """Top-p by rejection: a token is in the nucleus if those ranked above it don't fill it.
+
+    A rejected token rules out all that rank below it, so the candidates shrink fast and always
+    include the whole nucleus. Equal weights rank by token id.
+    """
+    settings = [sampler.settings for sampler in samplers]
+    size = logits.shape[-1]
+
+    def column(values: Sequence[float]) -> Tensor:
+        return logits.new_tensor(values).unsqueeze(1)
+
+    weights = (logits / column([each.temperature for each in settings])).softmax(-1)
+    for row, each in enumerate(settings):
+        if each.top_k is not None and each.top_k < size:
+            values, best = weights[row].topk(each.top_k, sorted=False)
+            weights[row].zero_().scatter_(0, best, values)
+    nucleus = weights.sum(-1, keepdim=True) * column([each.top_p for each in settings])
+    if any(each.min_p for each in settings):
+        floor = weights.amax(-1, keepdim=True) * column([each.min_p for each in settings])
+        weights *= weights >= floor
+
+    ids = torch.arange(size, device=logits.device)
+    picked: dict[int, int] = {}
+    pending = list(range(len(samplers)))
+    while True:
+        cumulative = weights.cumsum(-1)
+        points = cumulative[:, -1:] * column([samplers[row].random.random() for row in pending])
+        tokens = torch.searchsorted(cumulative, points, right=True).clamp_max_(size - 1)
+        weight = weights.gather(1, tokens)
+        above = weights * ((weights > weight) | ((weights == weight) & (ids < tokens)))
+        # Rounding can land a point on a token of no weight, which a mask may have forbidden.
+        rejected = ((weight == 0) | (above.sum(-1, keepdim=True) > nucleus)).squeeze(1)
+        picked.update(zip(pending, tokens.squeeze(1).tolist(), strict=True))
+        pending = [row for row, again in zip(pending, rejected.tolist(), strict=True) if again]
+        if not pending:
+            return list(picked.values())
+        weights, nucleus = above[rejected], nucleus[rejected]

@@ -1,0 +1,78 @@
+"""What each token id spells. Grammar masks and reply text read the same table, so they agree."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import xgrammar
+from transformers import PreTrainedTokenizerBase
+
+from schemas.errors import SetupError
+
+_SAMPLE = "Tokenisation of uncommon words: 1234 zyxwvut."
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    spellings: tuple[bytes, ...]
+    """One for each row of the model's head; empty where the tokenizer has no such token."""
+    control_tokens: frozenset[int]
+    stop_tokens: frozenset[int]
+
+    def __len__(self) -> int:
+        return len(self.spellings)
+
+    def text(self, token: int) -> bytes:
+        """What the token adds to a reply. Control tokens add nothing."""
+        return b"" if token in self.control_tokens else self.spellings[token]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The tokens as they are spelled, control tokens included."""
+        return b"".join(self.spellings[token] for token in tokens).decode(errors="replace")
+
+
+def check_tokenizer_fits(tokenizer: PreTrainedTokenizerBase, size: int) -> None:
+    # Gemma 3's text-only checkpoints keep an image marker that their embeddings lack. Control
+    # tokens never come from plain text, so they may stick out.
+    beyond = {token for token in tokenizer.get_vocab().values() if token >= size}
+    if beyond - _control_tokens(tokenizer):
+        raise SetupError(
+            f"the tokenizer has {len(tokenizer)} tokens, more than the model's vocabulary of {size}"
+        )
+
+
+def read_vocabulary(
+    tokenizer: PreTrainedTokenizerBase, size: int, stop_tokens: frozenset[int]
+) -> Vocabulary:
+    check_tokenizer_fits(tokenizer, size)
+    spellings = _spellings(tokenizer, size)
+    sample = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+    expected = str(tokenizer.decode(sample, clean_up_tokenization_spaces=False))
+    if b"".join(spellings[token] for token in sample).strip() != expected.strip().encode():
+        raise SetupError(f"the text of a {type(tokenizer).__name__} can't be read token by token")
+    return Vocabulary(
+        spellings=tuple(spellings),
+        control_tokens=_control_tokens(tokenizer),
+        stop_tokens=frozenset(token for token in stop_tokens if 0 <= token < size),
+    )
+
+
+def _control_tokens(tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    added = tokenizer.added_tokens_decoder.items()
+    return frozenset(tokenizer.all_special_ids) | {token for token, entry in added if entry.special}
+
+
+def _spellings(tokenizer: PreTrainedTokenizerBase, size: int) -> list[bytes]:
+    info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=size, stop_token_ids=[0])
+    if info.vocab_type is not xgrammar.VocabType.RAW:
+        spellings = list(info.decoded_vocab)
+        # Added tokens are stored as plain text, not in the byte alphabet of the others.
+        for token, entry in tokenizer.added_tokens_decoder.items():
+            if token < size:
+                spellings[token] = entry.content.encode()
+        return spellings
+    # Word-based tokenizers imply spaces, which show only when a token follows another.
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+    lead = len(tokenizer.decode(anchor))
+    pairs = [[*anchor, token] for token in range(size)]
+    texts = tokenizer.decode(pairs, clean_up_tokenization_spaces=False)
+    return [text[lead:].encode() for text in texts]

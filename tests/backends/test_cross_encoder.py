@@ -1,0 +1,79 @@
+import asyncio
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from backends.base import Pair
+from backends.checkpoint import open_checkpoint
+from backends.local.cross_encoder import EncoderEngine, LocalCrossEncoder
+from schemas.config import ModelOptions
+from schemas.errors import BackendError
+from tests.support.engines import paused
+from tests.support.models import save_tiny
+
+SPECIAL_IDS = {"pad_token_id": 1, "bos_token_id": 0, "cls_token_id": 0, "sep_token_id": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "labels", "is_flat"),
+    [
+        ("bert", 1, True),
+        ("bert", 2, True),
+        ("xlm-roberta", 1, True),
+        ("electra", 1, True),
+        ("modernbert", 1, False),
+        ("distilbert", 1, False),
+    ],
+)
+async def test_margins_equal_the_stock_model(loader, tmp_path, caplog, family, labels, is_flat):
+    auto_class = AutoModelForSequenceClassification
+    folder = save_tiny(tmp_path, family, auto_class, num_labels=labels, **SPECIAL_IDS)
+    options = ModelOptions(device="cpu", dtype="float32")
+    backend = loader.cross_encoder(open_checkpoint(folder), options)
+    assert ("one pair at a time" not in caplog.text) == is_flat
+
+    source = random.Random(0)
+    pairs = [
+        Pair(source.choices(range(3, 250), k=length), [0] * 2 + [1] * (length - 2))
+        if family == "bert"
+        else Pair(source.choices(range(3, 250), k=length), None)
+        for length in (3, backend.context_length, 40, 200, 500, 7)
+    ]
+    stock = auto_class.from_pretrained(folder).requires_grad_(False)
+    expected = []
+    for pair in pairs:
+        types = {"token_type_ids": torch.tensor([pair.type_ids])} if pair.type_ids else {}
+        logits = stock(torch.tensor([pair.ids]), **types).logits[0].tolist()
+        expected.append(logits[0] if labels == 1 else logits[1] - logits[0])
+    assert await backend.margins(pairs) == pytest.approx(expected, abs=1e-4)
+
+
+def pairs_of(first, count):
+    return [Pair([first + index] * 10, None) for index in range(count)]
+
+
+async def test_requests_share_batches_within_the_token_budget(loader):
+    batches = []
+
+    def classify(pairs):
+        batches.append([pair.ids[0] for pair in pairs])
+        return batches[-1]
+
+    backend = LocalCrossEncoder(EncoderEngine(classify, 45), loader.worker("cpu"), 512)
+    async with paused(loader):
+        large = asyncio.create_task(backend.margins(pairs_of(0, 7)))
+        small = asyncio.create_task(backend.margins(pairs_of(100, 2)))
+    assert (await large, await small) == (list(range(7)), [100, 101])
+    assert batches == [[0, 100, 1, 101], [2, 3, 4, 5], [6]]
+
+
+async def test_a_failed_pass_fails_only_its_requests(loader):
+    def classify(pairs):
+        return [pair.ids[0] or float("nan") for pair in pairs]
+
+    backend = LocalCrossEncoder(EncoderEngine(classify, 45), loader.worker("cpu"), 512)
+    with pytest.raises(BackendError):
+        await backend.margins(pairs_of(0, 20))
+    assert await backend.margins(pairs_of(1, 2)) == [1, 2]

@@ -1,0 +1,88 @@
+"""What is chosen at load, and what happens when a fast path turns out to be wrong."""
+
+import pytest
+import torch
+
+from backends.base import Generation, Sampling
+from backends.local import attention_plan, devices, packing
+from backends.local.runners.flat import FlatRunner
+from backends.local.runners.native import NativeRunner
+from schemas.errors import SetupError
+from tests.support.engines import drain, ids_of
+from tests.support.models import load_backend, load_stock, save_tiny
+
+CPU = torch.device("cpu")
+needs_packing = pytest.mark.skipif(not packing.can_pack(CPU, torch.float32), reason="x86 only")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"), "llama")
+
+
+async def assert_generates_as_stock(backend, folder):
+    stock = load_stock(folder).generate(torch.tensor([[4, 5, 6]]), max_new_tokens=6)
+    chunks = await drain(await backend.generate(Generation([4, 5, 6], 6, Sampling(temperature=0))))
+    assert ids_of(chunks) == stock[0, 3:].tolist()
+
+
+async def test_wrong_flat_attention_falls_back_to_native(loader, folder, monkeypatch, caplog):
+    right = attention_plan.dense_attention
+    monkeypatch.setattr(attention_plan, "dense_attention", lambda *inputs: right(*inputs) * 1.1)
+    backend = load_backend(loader, folder)
+    assert isinstance(backend.engine.runner, NativeRunner)
+    assert "differ from the stock model's" in caplog.text
+    await assert_generates_as_stock(backend, folder)
+
+
+@needs_packing
+async def test_wrong_packing_falls_back_to_plain_layers(loader, folder, monkeypatch, caplog):
+    right = packing.PackedLinear.forward
+    monkeypatch.setattr(packing.PackedLinear, "forward", lambda *inputs: right(*inputs) * 1.1)
+    backend = load_backend(loader, folder)
+    assert isinstance(backend.engine.runner, FlatRunner)
+    assert "unpacked" in caplog.text
+    await assert_generates_as_stock(backend, folder)
+
+
+@needs_packing
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+def test_packing_replaces_every_linear_layer_and_changes_no_result(tmp_path, family):
+    model, tokens = load_stock(save_tiny(tmp_path, family)), torch.tensor([[4, 5, 6]])
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_()
+    expected = model(tokens).logits
+    packing.pack_linear_layers(model)
+    assert not {"Linear", "Conv1D"} & {type(module).__name__ for module in model.modules()}
+    assert torch.allclose(model(tokens).logits, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_keeps_the_fast_path(loader, folder, dtype, caplog):
+    assert isinstance(load_backend(loader, folder, dtype=dtype).engine.runner, FlatRunner)
+    assert "slower" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("features", "dtype"),
+    [({"avx512_bf16": True}, torch.bfloat16), ({"avx2": True}, torch.float32)],
+)
+def test_auto_dtype_follows_the_processor(monkeypatch, features, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    assert devices.choose_dtype("auto", CPU) == dtype
+
+
+def test_a_missing_gpu_is_an_error():
+    with pytest.raises(SetupError, match="cuda:99 is not available"):
+        devices.choose_device("cuda:99")
+
+
+def test_the_context_fits_the_model_and_the_cache(loader, folder):
+    assert load_backend(loader, folder).context_length == 512
+    assert load_backend(loader, folder, max_model_len=100).context_length == 100
+    assert load_backend(loader, folder, cache_tokens=50).context_length == 50
+    with pytest.raises(SetupError, match="512 tokens that it supports"):
+        load_backend(loader, folder, max_model_len=513)
+    with pytest.raises(SetupError, match="the cache's 50 tokens"):
+        load_backend(loader, folder, max_model_len=100, cache_tokens=50)

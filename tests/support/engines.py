@@ -1,0 +1,71 @@
+"""Tools to watch and steer a local engine without sleeping."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+
+from backends.local.engine import LanguageEngine
+from backends.local.language import LocalLanguageModel
+from backends.local.scheduler import Limits
+from tests.support.models import byte_vocabulary
+
+
+class SpyRunner:
+    """Records each batch. `before_forward` may block or raise."""
+
+    def __init__(self, runner, capacity=None):
+        self.inner = runner
+        self.capacity = capacity or runner.capacity
+        self.can_resume = runner.can_resume
+        self.batches = []
+        self.before_forward = lambda batch: None
+
+    def forward(self, batch):
+        self.batches.append(batch)
+        self.before_forward(batch)
+        return self.inner.forward(batch)
+
+
+def spied(loader, runner, *, capacity=None, step_tokens=512, step_reads=256, running=16):
+    """A backend over the runner with an empty cache, and the spy on it."""
+    spy = SpyRunner(runner, capacity)
+    engine = LanguageEngine(spy, Limits(step_tokens, step_reads, running))
+    return LocalLanguageModel(engine, loader.worker("cpu"), byte_vocabulary(), spy.capacity), spy
+
+
+@asynccontextmanager
+async def paused(loader):
+    """Everything submitted in the block reaches the engine before its next step."""
+    gate = threading.Event()
+    loader.worker("cpu").post(gate.wait)
+    try:
+        yield
+        await asyncio.sleep(0)
+    finally:
+        gate.set()
+
+
+async def drain(stream):
+    return [chunk async for chunk in stream]
+
+
+async def run_together(loader, backend, generations):
+    """The chunks of each generation, all of which are submitted at once."""
+    streams = [await backend.generate(generation) for generation in generations]
+    async with paused(loader):
+        tasks = [asyncio.create_task(drain(stream)) for stream in streams]
+    return await asyncio.gather(*tasks)
+
+
+def tokens_of(chunks):
+    return [token for chunk in chunks for token in chunk.tokens]
+
+
+def ids_of(chunks):
+    return [token.id for token in tokens_of(chunks)]
+
+
+def is_idle(loader, engine):
+    """Nothing runs or waits, and every slot is free or evictable."""
+    cache = engine.scheduler.cache
+    return loader.worker("cpu").call(lambda: not engine.busy and cache.available == cache.capacity)
