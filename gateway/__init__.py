@@ -1,0 +1,1 @@
+"""Everything a user can see, written once for every backend."""

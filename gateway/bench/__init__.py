@@ -1,0 +1,1 @@
+"""Workloads that time any OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""Chat and plain completions, from request to reply."""

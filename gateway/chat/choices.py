@@ -1,0 +1,36 @@
+"""`guided_choice`: as a grammar to decode under, or as options to score."""
+
+import json
+import math
+import random
+from collections.abc import Sequence
+
+from backends.base import Grammar
+from schemas.generation import LOWEST_LOGPROB, ChoiceLogprob
+
+
+def choice_grammar(options: Sequence[str]) -> Grammar:
+    # A JSON string is also an EBNF literal, so no option can escape its quotes.
+    literals = (json.dumps(option, ensure_ascii=False) for option in dict.fromkeys(options))
+    return Grammar(f"root ::= {' | '.join(literals)}")
+
+
+def distribution(
+    options: Sequence[str], token_logprobs: Sequence[Sequence[float]]
+) -> list[ChoiceLogprob]:
+    logprobs = [max(math.fsum(tokens), LOWEST_LOGPROB) for tokens in token_logprobs]
+    best = max(logprobs)
+    weights = [math.exp(logprob - best) for logprob in logprobs]
+    total = math.fsum(weights)
+    return [
+        {"choice": option, "logprob": logprob, "probability": weight / total}
+        for option, logprob, weight in zip(options, logprobs, weights, strict=True)
+    ]
+
+
+def choose(scored: Sequence[ChoiceLogprob], temperature: float, seed: int) -> int:
+    """The index of the best option at temperature 0, and otherwise a draw."""
+    weights = [entry["probability"] for entry in scored]
+    if temperature == 0:
+        return weights.index(max(weights))
+    return random.Random(seed).choices(range(len(scored)), weights)[0]

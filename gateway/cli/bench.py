@@ -1,0 +1,70 @@
+"""Time the chat, choice and rerank workloads on any OpenAI-compatible server."""
+
+import argparse
+import asyncio
+import os
+from contextlib import aclosing
+from statistics import median
+
+from gateway.bench.workloads import CHAT_SAMPLING, CHAT_TOKENS, WORKLOADS, story_messages
+from schemas.errors import SetupError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--url", required=True, help="the server, with or without /v1")
+    add("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
+    add("--model", help="the language model (default: the server's first)")
+    add("--rerank-model", help="the reranker (default: the server's first)")
+    add("--rounds", type=_positive, default=3, help="how often to time each workload (default: 3)")
+    add("--api-key-env", metavar="VARIABLE", help="the environment variable with the server's key")
+    add("--baseline", metavar="MODEL", help="also time transformers' own generate on this model")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
+    return int(text)
+
+
+def run(options: argparse.Namespace) -> None:
+    rates = asyncio.run(_time_server(options))
+    if options.baseline:
+        from backends.local.baseline import time_stock_generate
+
+        conversations = [story_messages() for _ in range(options.rounds)]
+        stock = time_stock_generate(options.baseline, conversations, CHAT_TOKENS, CHAT_SAMPLING)
+        _print_row("stock generate", stock, "tokens/s")
+        for name in sorted(rates.keys() & {"chat1", "chat16"}):
+            print(f"{name} is {rates[name] / median(stock):.1f} times stock generate")
+    if not rates:
+        raise SetupError("No workload ran.")
+
+
+async def _time_server(options: argparse.Namespace) -> dict[str, float]:
+    from gateway.bench.client import Target
+
+    key = os.environ.get(options.api_key_env) if options.api_key_env else None
+    if options.api_key_env and not key:
+        raise SetupError(f"--api-key-env: {options.api_key_env} is not set")
+    medians = {}
+    async with aclosing(Target(options.url, key)) as target:
+        for name in options.workload:
+            workload = WORKLOADS[name]
+            wanted = options.rerank_model if workload.route == "rerank" else options.model
+            if (model := await target.find_model(workload, wanted)) is None:
+                print(f"{name:<15} skipped: the server has no model for it")
+                continue
+            try:
+                rates = [await target.rate(workload, model) for _ in range(options.rounds)]
+            except SetupError as error:
+                print(f"{name:<15} skipped: {error}")
+                continue
+            _print_row(name, rates, workload.unit)
+            medians[name] = median(rates)
+    return medians
+
+
+def _print_row(name: str, rates: list[float], unit: str) -> None:
+    spread = f"{min(rates):.1f} to {max(rates):.1f}"
+    print(f"{name:<15}{median(rates):9.1f} {unit:<12} ({spread})", flush=True)

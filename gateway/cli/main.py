@@ -1,0 +1,52 @@
+"""Parses the command line. Commands import the heavy libraries only once they run."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from gateway.cli import bench, generate, serve
+from schemas.errors import LogitgateError
+
+# What matters in their output is reported by us, once.
+_QUIET_LIBRARIES = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="logitgate", description="Chat, guided choice, choice probabilities and reranking."
+    )
+    parser.add_argument("--version", action="version", version=version("logitgate"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (serve, generate, bench):
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    options = parser.parse_args(arguments)
+
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    for package in ("gateway", "backends"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        options.run(options)
+    except LogitgateError as error:
+        print(f"logitgate: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def entry_point() -> int:
+    # Ctrl-C ends the process at once, where KeyboardInterrupt would wait for a model to load.
+    # A running server installs its own handler, and lets its streams finish.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for variable, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(variable, value)
+    return main()

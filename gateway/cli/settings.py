@@ -1,0 +1,51 @@
+"""Gathers settings from a TOML file, the environment and flags."""
+
+import argparse
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from schemas.config import Settings
+from schemas.errors import SetupError
+from schemas.wire import explain
+
+_PREFIX = "LOGITGATE_"
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument("--dtype", help="auto (the default), float32, bfloat16 or float16")
+    parser.add_argument("--tokenizer", help="a hub id or folder to take the tokenizer from")
+
+
+def read_settings(flags: dict[str, Any], config_file: str | None = None) -> Settings:
+    """Later sources win. An error names the flag, variable or key that the value came from."""
+    values = _read_file(config_file) if config_file else {}
+    origins = dict.fromkeys(values, f"{config_file}: {{path}}")
+    for name in Settings.model_fields:
+        if value := os.environ.get(_PREFIX + name.upper()):
+            values[name], origins[name] = value, _PREFIX + name.upper()
+        if flags.get(name) not in (None, []):
+            flag = "MODEL" if name == "models" else "--" + name.replace("_", "-")
+            values[name], origins[name] = flags[name], flag
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        path, reason = explain(error.errors())
+        key = (path or "").partition("[")[0].partition(".")[0]
+        origin = origins.get(key, "{path}").replace("{path}", path or "settings")
+        raise SetupError(f"{origin}: {reason}") from error
+
+
+def _read_file(path: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+    except UnicodeError as error:
+        raise SetupError(f"{path}: the file must be saved as UTF-8") from error
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path}: not valid TOML: {error}") from error

@@ -1,0 +1,89 @@
+"""The routes."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from pydantic_core import to_json
+
+from gateway.chat.formats import ChatFormat, CompletionFormat, ReplyFormat
+from gateway.chat.model import LanguageModel
+from gateway.chat.reply import Reply
+from gateway.chat.service import chat, complete
+from gateway.http.errors import handle_errors
+from gateway.http.json_route import JsonRoute
+from gateway.http.streaming import EventStream
+from gateway.registry import Registry
+from gateway.rerank.service import Reranker, rerank
+from schemas.chat import ChatCompletion, ChatRequest
+from schemas.completions import Completion, CompletionRequest
+from schemas.errors import ErrorBody, UnavailableError
+from schemas.generation import GenerationRequest
+from schemas.models import ModelCard, ModelList
+from schemas.rerank import Ranking, RerankRequest
+
+_inference = APIRouter(route_class=JsonRoute, responses={"4XX": {"model": ErrorBody}})
+_status = APIRouter()
+
+
+def create_app(registry: Registry) -> FastAPI:
+    app = FastAPI(title="logitgate", version=version("logitgate"), redoc_url=None)
+    app.state.registry = registry
+    app.include_router(_inference)
+    app.include_router(_status)
+    handle_errors(app)
+    return app
+
+
+@_inference.post("/v1/chat/completions", response_model=ChatCompletion)
+async def chat_completions(body: ChatRequest, request: Request) -> Response:
+    name, model = _registry(request).pick(LanguageModel, body.model)
+    shape = ChatFormat(name, model.vocabulary, body.alternatives is not None)
+    return await _respond(await chat(model, body), shape, body)
+
+
+@_inference.post("/v1/completions", response_model=Completion)
+async def completions(body: CompletionRequest, request: Request) -> Response:
+    name, model = _registry(request).pick(LanguageModel, body.model)
+    shape = CompletionFormat(name, model.vocabulary, body.alternatives is not None)
+    return await _respond(await complete(model, body), shape, body)
+
+
+@_inference.post("/v1/rerank", response_model=Ranking)
+async def rerank_documents(body: RerankRequest, request: Request) -> Response:
+    name, model = _registry(request).pick(Reranker, body.model)
+    return _json(await rerank(model, name, body))
+
+
+@_status.get("/v1/models")
+async def list_models(request: Request) -> ModelList:
+    return {"object": "list", "data": _registry(request).cards()}
+
+
+@_status.get("/v1/models/{name:path}")
+async def describe_model(name: str, request: Request) -> ModelCard:
+    return _registry(request).card(name)
+
+
+@_status.get("/health")
+async def health(request: Request) -> dict[str, str]:
+    for name, model in _registry(request).models.items():
+        if not await model.backend.is_healthy():
+            raise UnavailableError(f"The backend of `{name}` is down.")
+    return {"status": "ok"}
+
+
+def _registry(request: Request) -> Registry:
+    registry: Registry = request.app.state.registry
+    return registry
+
+
+async def _respond(reply: Reply, shape: ReplyFormat, body: GenerationRequest) -> Response:
+    if body.stream:
+        return EventStream(reply, shape, body.stream_options).response()
+    return _json(shape.whole(await reply.collect(), reply.usage()))
+
+
+def _json(body: Mapping[str, Any]) -> Response:
+    return Response(to_json(body), media_type="application/json")

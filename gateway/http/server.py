@@ -1,0 +1,58 @@
+"""Runs the app until it is told to stop."""
+
+import gc
+import json
+import shlex
+from typing import Any
+
+import uvicorn
+
+from gateway.chat.model import LanguageModel
+from gateway.http.app import create_app
+from gateway.http.listener import Listener
+from gateway.registry import Registry
+
+_SHUTDOWN_SECONDS = 30
+# Longer than clients keep idle connections, so that none is closed just as it is reused.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def create_server(registry: Registry) -> uvicorn.Server:
+    config = uvicorn.Config(
+        create_app(registry),
+        log_level="warning",
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def serve(registry: Registry, listener: Listener) -> None:
+    server = create_server(registry)
+    # Loading leaves millions of objects, and each full collection over them would stall streams.
+    gc.collect()
+    gc.freeze()
+    listener.listen()
+    names = ", ".join(registry.models)
+    example = _example(registry, listener.url)
+    print(f"Ready at {listener.url} with {names}. Try:\n\n  {example}\n", flush=True)
+    try:
+        server.run([listener.socket])
+    finally:
+        registry.close()
+
+
+def _example(registry: Registry, url: str) -> str:
+    name, model = next(iter(registry.models.items()))
+    body: dict[str, Any] = {"model": name}
+    if not isinstance(model, LanguageModel):
+        route = "rerank"
+        body |= {"query": "What is the capital of France?", "documents": ["Rome", "Paris"]}
+    elif model.prompter.has_template:
+        route = "chat/completions"
+        body |= {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}
+    else:
+        route = "completions"
+        body |= {"prompt": "Once upon a time", "max_tokens": 32}
+    header = "Content-Type: application/json"
+    return shlex.join(["curl", f"{url}/v1/{route}", "-H", header, "-d", json.dumps(body)])

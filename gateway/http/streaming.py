@@ -1,0 +1,77 @@
+"""A reply as server-sent events."""
+
+import logging
+import math
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import to_json
+from sse_starlette import EventSourceResponse, ServerSentEvent
+
+from gateway.chat.answer import Delta
+from gateway.chat.formats import ReplyFormat
+from gateway.chat.reply import Reply
+from gateway.http.errors import as_logitgate_error
+from schemas.errors import LogitgateError
+from schemas.generation import ReplyChoice, StreamOptions
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 15
+
+
+class EventStream:
+    def __init__(self, reply: Reply, shape: ReplyFormat, options: StreamOptions) -> None:
+        self._reply = reply
+        self._shape = shape
+        self._options = options
+        self._unfinished = set(range(reply.count))
+
+    def response(self) -> EventSourceResponse:
+        return EventSourceResponse(
+            self._events(),
+            sep="\n",
+            ping=HEARTBEAT_SECONDS,
+            ping_message_factory=self._heartbeat,
+            # The default ends streams cleanly at shutdown, which makes a cut reply look whole.
+            shutdown_grace_period=math.inf,
+        )
+
+    async def _events(self) -> AsyncGenerator[bytes, None]:
+        try:
+            for opener in self._shape.openers(self._reply.count):
+                yield self._choice_event(opener)
+            async with aclosing(self._reply.stream()) as deltas:
+                async for delta in deltas:
+                    if delta.text or delta.tokens:
+                        text = Delta(delta.index, delta.text, delta.tokens)
+                        yield self._choice_event(self._shape.piece(text))
+                    if delta.finish_reason:
+                        self._unfinished.remove(delta.index)
+                        finish = replace(delta, text="", tokens=())
+                        yield self._choice_event(self._shape.piece(finish))
+            if self._options.include_usage:
+                yield _event(self._shape.chunk(None, self._reply.usage()))
+        except Exception as error:
+            if not isinstance(error, LogitgateError):
+                logger.exception("A stream failed")
+            yield _event(as_logitgate_error(error).body())
+        yield b"data: [DONE]\n\n"
+
+    def _choice_event(self, choice: ReplyChoice) -> bytes:
+        usage = self._reply.usage() if self._options.continuous_usage_stats else None
+        return _event(self._shape.chunk(choice, usage))
+
+    def _heartbeat(self) -> ServerSentEvent:
+        """An empty delta: LangChain gives up on a stream that sends only comments."""
+        if not self._unfinished:
+            return ServerSentEvent(comment="ping", sep="\n")
+        empty = self._shape.piece(Delta(min(self._unfinished)))
+        return ServerSentEvent(to_json(self._shape.chunk(empty)).decode(), sep="\n")
+
+
+def _event(body: Mapping[str, Any]) -> bytes:
+    # ASCII only: some clients split lines at U+2028 and U+0085 too.
+    return b"data: " + to_json(body, ensure_ascii=True) + b"\n\n"
