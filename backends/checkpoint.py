@@ -13,7 +13,7 @@ from huggingface_hub.errors import (
     IncompleteSnapshotError,
     RepositoryNotFoundError,
 )
-from tqdm import tqdm
+from tqdm.auto import tqdm
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -122,11 +122,10 @@ def _fetch(source: str, patterns: list[str], *, show_progress: bool = False) -> 
     # The hub's own bar counts bytes only on a terminal, so a container's log would show nothing.
     bar = tqdm if show_progress else None
     try:
-        return Path(
-            snapshot_download(
-                source, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=bar
-            )
+        folder = snapshot_download(
+            source, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=bar
         )
+        return Path(folder)
     except IncompleteSnapshotError as error:
         # Offline. A cache that transformers filled lacks only files that it has no use for.
         return Path(error.snapshot_path)

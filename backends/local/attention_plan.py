@@ -31,6 +31,16 @@ class _Block:
     slots: Tensor
     bias: Tensor
 
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        keys, values = keys.index_select(1, self.slots), values.index_select(1, self.slots)
+        if keys.dtype != torch.float32 and not options.softcap:
+            # Scores are rounded to half precision, where a large bias in the keys would swamp
+            # their differences. Softmax doesn't change when one vector is taken from every key.
+            keys -= keys[:, -1:].clone()
+        return dense_attention(query.index_select(1, self.rows), keys, values, self.bias, options)
+
 
 class AttentionPlan:
     """Lone rows read the cache in place. The others gather it, in blocks, for `bmm`."""
@@ -56,9 +66,7 @@ class AttentionPlan:
             return self._attend_lone(by_row, keys, values, options)
         result = query.new_empty(*by_row.shape[:2], values.shape[2])
         for block in self._blocks:
-            gathered = keys.index_select(1, block.slots), values.index_select(1, block.slots)
-            queries = query.index_select(1, block.rows)
-            result[block.rows] = dense_attention(queries, *gathered, block.bias, options)
+            result[block.rows] = block.attend(query, keys, values, options)
         if len(rows := self._lone_rows):
             result[rows] = self._attend_lone(by_row[rows], keys, values, options)
         return result

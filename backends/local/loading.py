@@ -17,7 +17,7 @@ from backends.local.cross_encoder import Classifier, EncoderEngine, LocalCrossEn
 from backends.local.engine import LanguageEngine
 from backends.local.language import LocalLanguageModel
 from backends.local.packing import can_pack, pack_linear_layers
-from backends.local.runners.selection import Probe, RunnerChoice, choose_runner
+from backends.local.runners.selection import choose_runner
 from backends.local.scheduler import Limits
 from backends.local.worker import Worker
 from backends.vocabulary import Vocabulary
@@ -96,26 +96,12 @@ def _context_length(supported: int, options: ModelOptions) -> int:
 def _language_engine(
     load: Load, device: torch.device, context_length: int, options: ModelOptions
 ) -> LanguageEngine:
-    choice = _fastest_runner(load, context_length)
+    model, choice = choose_runner(load, context_length)
     capacity = options.cache_tokens or min(
         devices.cache_capacity(device, choice.token_bytes, context_length), _MAX_CACHE_TOKENS
     )
     limits = Limits(devices.tuning(device).step_tokens, _STEP_READS, choice.max_running)
-    return LanguageEngine(choice.build(capacity), limits)
-
-
-def _fastest_runner(load: Load, context_length: int) -> RunnerChoice:
-    model = load()
-    probe = Probe(model, context_length)
-    choice = choose_runner(model, context_length, probe)
-    if not can_pack(model.device, model.dtype):
-        return choice
-    with parity.attempt("Leaving the linear layers unpacked, which is slower"):
-        pack_linear_layers(model)
-        probe.check(choice.build)
-        return choice
-    del model, choice  # Frees the half-changed copy before another is loaded.
-    return choose_runner(load(), context_length, probe)
+    return LanguageEngine(choice.build(model, capacity), limits)
 
 
 def _classifier(load: Load) -> tuple[Classifier, int]:

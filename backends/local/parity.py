@@ -4,21 +4,52 @@ import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 
 from schemas.errors import first_line
 
 logger = logging.getLogger(__name__)
 
-# Relative to the spread of the expected values. Rounding stays well below; a fault is near 1.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
+_HALVES = (torch.bfloat16, torch.float16)
+# The mean error, relative to the spread of the expected values.
+_TOLERANCE = {torch.float32: 2e-4, **dict.fromkeys(_HALVES, 0.1)}
 
 
 class MismatchError(Exception):
     pass
+
+
+class _Widening(TorchDispatchMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # Taking a view rounds nothing, and widening first would copy a whole bank of experts.
+        if not func.is_view or func.overloadpacket is torch.ops.aten.to:
+            args, kwargs = tree_map(_widened, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """Runs a half-precision model in float32, widening each weight only while it is in use.
+
+    In half precision, rounding alone moves logits by a few percent, and so would hide a fault.
+    """
+    # Outside inference mode, a convolution compares its dtypes before we can widen them.
+    with torch.inference_mode(), _Widening():
+        yield
 
 
 def probe_tokens(model: PreTrainedModel, count: int) -> list[int]:
@@ -39,9 +70,9 @@ def require_close(
 
 
 @contextmanager
-def attempt(consequence: str) -> Iterator[None]:
+def attempt(consequence: str, level: int = logging.WARNING) -> Iterator[None]:
     """Any failure in the block is logged in one line, and the code after it is the fallback."""
     try:
         yield
     except Exception as error:
-        logger.warning("%s: %s", consequence, first_line(error))
+        logger.log(level, "%s: %s", consequence, first_line(error))

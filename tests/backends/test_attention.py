@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from backends.base import Branch
 from backends.local import kernels
 from backends.local.attention import AttentionOptions, dense_attention
+from backends.local.runners.flat import FlatRunner
+from tests.support.models import load_backend, load_stock, save_tiny
 
 
 def reference(query, keys, values, softcap):
@@ -32,3 +35,21 @@ def test_both_attentions_equal_the_formula(loader, dtype, tolerance, softcap):
         dense = dense_attention(*inputs, None, AttentionOptions(0.3, softcap=softcap))[0]
         assert (paged[row] - expected).abs().max() < tolerance
         assert (dense - expected).abs().max() < tolerance
+
+
+async def test_a_large_key_bias_costs_no_precision_in_bfloat16(loader, tmp_path):
+    slow_rope = {"rope_type": "default", "rope_theta": 1e15}
+    model = load_stock(save_tiny(tmp_path, "qwen2", rope_parameters=slow_rope))
+    for layer in model.model.layers:
+        for projection, bias in ((layer.self_attn.k_proj, 128), (layer.self_attn.q_proj, 16)):
+            projection.bias.view(-1, 8)[:, 3] = bias
+            projection.weight.view(-1, 8, 32)[:, 3] = 0
+    model.save_pretrained(tmp_path)
+    tokens = list(range(100))
+    expected = model(torch.tensor([tokens])).logits[0].log_softmax(-1)[tokens[:-1], tokens[1:]]
+
+    backend = load_backend(loader, str(tmp_path), dtype="bfloat16")
+    (scores,) = await backend.score([Branch(tokens[:1], [tokens[1:]])])
+
+    assert isinstance(backend.engine.runner, FlatRunner)
+    assert (torch.tensor(scores.logprobs[0]) - expected).abs().mean() < 0.1

@@ -6,7 +6,7 @@ import torch
 from backends.base import Generation, Sampling
 from backends.local import attention_plan, devices, packing
 from backends.local.runners.flat import FlatRunner
-from backends.local.runners.native import NativeRunner
+from backends.local.runners.native import NativeRunner, Resumption
 from schemas.errors import SetupError
 from tests.support.engines import drain, ids_of
 from tests.support.models import load_backend, load_stock, save_tiny
@@ -26,13 +26,28 @@ async def assert_generates_as_stock(backend, folder):
     assert ids_of(chunks) == stock[0, 3:].tolist()
 
 
-async def test_wrong_flat_attention_falls_back_to_native(loader, folder, monkeypatch, caplog):
+@pytest.fixture
+def attention_one_percent_off(monkeypatch):
     right = attention_plan.dense_attention
-    monkeypatch.setattr(attention_plan, "dense_attention", lambda *inputs: right(*inputs) * 1.1)
+    monkeypatch.setattr(attention_plan, "dense_attention", lambda *inputs: right(*inputs) * 1.01)
+
+
+@pytest.mark.usefixtures("attention_one_percent_off")
+def test_a_fault_smaller_than_the_rounding_of_bfloat16_is_found(loader, folder):
+    assert isinstance(load_backend(loader, folder, dtype="bfloat16").engine.runner, NativeRunner)
+
+
+@pytest.mark.usefixtures("attention_one_percent_off")
+async def test_wrong_flat_attention_falls_back_to_native(loader, folder, caplog):
     backend = load_backend(loader, folder)
     assert isinstance(backend.engine.runner, NativeRunner)
     assert "differ from the stock model's" in caplog.text
     await assert_generates_as_stock(backend, folder)
+
+
+def test_state_that_chunks_would_lose_is_found_in_bfloat16(loader, tmp_path):
+    backend = load_backend(loader, save_tiny(tmp_path, "mamba"), dtype="bfloat16")
+    assert backend.engine.runner.resumption is Resumption.TOKENS
 
 
 @needs_packing

@@ -24,7 +24,8 @@ class LayerShape:
 
 
 class FlatRunner:
-    def __init__(self, model: PreTrainedModel, layers: list[LayerShape], capacity: int) -> None:
+    def __init__(self, model: PreTrainedModel, capacity: int, layers: list[LayerShape]) -> None:
+        model.set_attn_implementation(FLAT_ATTENTION)
         self.capacity = capacity
         self._model = model
         self._device, self._dtype = model.device, model.dtype
@@ -88,7 +89,7 @@ class _CachedAttention:
         return self._plans[window].attend(query, keys, values, options)
 
 
-def flatten(model: PreTrainedModel, context_length: int) -> list[LayerShape]:
+def flat_layers(model: PreTrainedModel, context_length: int) -> list[LayerShape]:
     """Switches the model to flat attention and finds out what its layers need cached.
 
     Refuses the faults that only show on long sequences, where a short comparison can't see them.

@@ -39,7 +39,7 @@ class _Snapshot:
 
 
 class NativeRunner:
-    def __init__(self, model: PreTrainedModel, resumption: Resumption, capacity: int) -> None:
+    def __init__(self, model: PreTrainedModel, capacity: int, resumption: Resumption) -> None:
         self.capacity = capacity
         self.resumption = resumption
         self._model = model
