@@ -1,0 +1,86 @@
+"""Servers on real loopback sockets: in-process transports buffer replies and hide disconnects."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+
+from gateway.http.listener import Listener
+from gateway.http.server import create_server
+from gateway.registry import Registry
+
+COMMAND = str(Path(sys.executable).with_name("logitgate"))
+
+
+@dataclass
+class Server:
+    url: str
+    http: httpx2.Client
+    banner: str = ""
+    process: subprocess.Popen | None = None
+
+    def post(self, route, **body):
+        return self.http.post(f"/v1/{route}", json=body)
+
+    def ok(self, route, **body):
+        response = self.post(route, **body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def chat(self, text="Hello", **fields):
+        return self.ok("chat/completions", **{"messages": user(text), **fields})
+
+    def say(self, text="Hello", **fields):
+        return self.chat(text, **fields)["choices"][0]["message"]["content"]
+
+    def events(self, route="chat/completions", **body):
+        response = self.post(route, stream=True, **body)
+        assert response.headers["content-type"].startswith("text/event-stream"), response.text
+        *events, done, rest = response.text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def contents(events):
+    return [c["delta"].get("content", "") for event in events for c in event.get("choices", ())]
+
+
+@contextmanager
+def launched(*arguments):
+    """`logitgate serve`, as a user starts it."""
+    command = [COMMAND, "serve", *arguments, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            banner = "".join(process.stdout.readline() for _ in range(3))
+            assert banner, "the server ended before it was ready"
+            url = re.search(r"http://\S+", banner)[0]
+            with httpx2.Client(base_url=url, timeout=120) as http:
+                yield Server(url, http, banner, process)
+        finally:
+            process.kill()
+
+
+@contextmanager
+def serving(models):
+    """The app in a thread of this process, so that a test can reach its backends."""
+    server = create_server(Registry(models))
+    with Listener("127.0.0.1", 0) as listener:
+        listener.listen()
+        thread = threading.Thread(target=server.run, args=([listener.socket],))
+        thread.start()
+        try:
+            with httpx2.Client(base_url=listener.url, timeout=60) as http:
+                yield Server(listener.url, http)
+        finally:
+            server.should_exit = True
+            thread.join()
