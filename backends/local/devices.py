@@ -1,5 +1,6 @@
 """What to run on, in which precision, and how much of it to use."""
 
+import os
 from dataclasses import dataclass
 
 import psutil
@@ -25,6 +26,18 @@ def tuning(device: torch.device) -> Tuning:
     if device.type == "cuda":
         return Tuning(step_tokens=2048, encoder_tokens=16384, block_rows=512, block_overhead=2**17)
     return Tuning(step_tokens=512, encoder_tokens=1024, block_rows=128, block_overhead=2**12)
+
+
+def prepare_thread(device: torch.device) -> None:
+    """Call it on the thread that will run the device's models, before any of them loads."""
+    torch.set_grad_enabled(False)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        return
+    # oneDNN and torch each keep 1,024 compiled kernels, one for each shape. A flat batch has a
+    # new shape at nearly every step, so those would grow to a gigabyte and save no time.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def choose_device(name: str) -> torch.device:

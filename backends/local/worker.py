@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
+from backends.local.devices import prepare_thread
 from schemas.errors import LogitgateError, UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -29,18 +30,13 @@ class Worker:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._executor = ThreadPoolExecutor(1, f"logitgate-{device}", self._prepare_thread)
+        self._executor = ThreadPoolExecutor(1, f"logitgate-{device}", prepare_thread, (device,))
 
     def call(self, function: Callable[[], T]) -> T:
         return self._executor.submit(function).result()
 
     def post(self, function: Callable[[], None]) -> None:
         self._executor.submit(function)
-
-    def _prepare_thread(self) -> None:
-        torch.set_grad_enabled(False)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
 
 
 class Mailbox(Generic[T]):
