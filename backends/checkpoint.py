@@ -1,5 +1,6 @@
 """Finding a checkpoint, in a folder or on the hub, and telling what kind of model it holds."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,6 +88,9 @@ def open_checkpoint(source: str) -> Checkpoint:
     folder = _fetch(source, _SMALL_FILES)
     if not (folder / "config.json").exists():
         raise SetupError(_NO_GGUF if any(folder.glob("*.gguf")) else "it has no config.json")
+    for path in folder.glob("*config.json"):
+        if path.read_bytes().startswith(codecs.BOM_UTF8):
+            raise SetupError(f"{path.name} has a byte order mark, which transformers can't read")
     fields = json.loads((folder / "config.json").read_bytes())
     # MLX writes `quantization`; every other tool writes `quantization_config`.
     if scheme := fields.get("quantization_config") or fields.get("quantization"):
@@ -103,6 +107,8 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     # With no tokenizer files, transformers builds one that knows only its control tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise SetupError("it has no tokenizer files; name another source with --tokenizer")
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
     return tokenizer
 
 

@@ -83,9 +83,6 @@ def _read_template(path_or_text: str) -> str:
     if "{{" in path_or_text or "{%" in path_or_text:
         return path_or_text
     try:
-        template = Path(path_or_text).expanduser().read_text(encoding="utf-8-sig")
+        return Path(path_or_text).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise SetupError(f"can't read the chat template {path_or_text}: {error}") from error
-    if "messages" not in template:
-        raise SetupError(f"the chat template {path_or_text} never reads `messages`")
-    return template

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from typing_extensions import TypedDict
 
 from schemas.generation import MAX_TOP_LOGPROBS, Envelope, GenerationRequest, ReplyChoice
-from schemas.wire import Unsupported, Wire, field_error
+from schemas.wire import Unsupported, Wire, field_error, neutral_at
 
 MAX_MESSAGES = 10_000
 
@@ -21,13 +21,18 @@ _REASONING_FIELDS = (
 
 
 class TextPart(Wire):
-    harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
+    harmless = frozenset({"annotations", "cache_control", "id", "index", "prompt_cache_breakpoint"})
     unsupported: ClassVar[Mapping[str, Unsupported]] = dict.fromkeys(
         ("image_url", "input_audio", "file"), Unsupported(nearest="text")
     )
 
     type: Literal["text"]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_string_is_text(cls, data: Any) -> Any:
+        return {"type": "text", "text": data} if isinstance(data, str) else data
 
 
 class Message(Wire):
@@ -61,7 +66,8 @@ class ChatRequest(GenerationRequest):
         **dict.fromkeys(("tool_choice", "function_call"), Unsupported(("none", "auto"))),
         **dict.fromkeys(("audio", "moderation", "web_search_options"), Unsupported()),
         "chat_template": Unsupported(nearest="chat_template_kwargs"),
-        "echo": Unsupported((False,)),
+        **neutral_at(add_special_tokens=False, echo=False, include_reasoning=True),
+        "reasoning_format": Unsupported(("auto", "deepseek")),
         "modalities": Unsupported((["text"],)),
         "verbosity": Unsupported(("medium",), "max_tokens"),
     }

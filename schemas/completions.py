@@ -16,30 +16,33 @@ from schemas.generation import (
 )
 from schemas.wire import Unsupported, field_error
 
+Prompt = str | list[TokenId]
+
 
 class CompletionRequest(GenerationRequest):
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
         **GenerationRequest.unsupported,
-        "add_special_tokens": Unsupported((True,)),
         "prompt_logprobs": Unsupported(nearest="choice_logprobs"),
         "suffix": Unsupported(("",)),
     }
 
-    prompt: list[str | list[TokenId]] = Field(min_length=1, max_length=MAX_REPLIES)
+    prompt: list[Prompt] = Field(min_length=1, max_length=MAX_REPLIES)
     """Text or token ids, or a list of either."""
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     """Start each reply with its prompt."""
+    add_special_tokens: bool = True
+    """False leaves out the start token that some tokenizers add."""
 
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="before", json_schema_input_type=Prompt | list[Prompt])
     @classmethod
     def _one_prompt_is_a_list(cls, value: Any) -> Any:
-        is_token_ids = isinstance(value, list) and value and isinstance(value[0], int)
-        return [value] if is_token_ids or isinstance(value, str) else value
+        is_batch = isinstance(value, list) and not (value and isinstance(value[0], int))
+        return value if is_batch else [value]
 
     @field_validator("logprobs", mode="before")
     @classmethod

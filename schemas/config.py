@@ -4,22 +4,32 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic_core import PydanticCustomError
 
 from schemas.wire import Wire, field_error
 
 DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "cross-encoder/ms-marco-MiniLM-L6-v2")
 
 
-def _lower_case(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
+_VLLM_DTYPES = {"half": "float16", "float": "float32"}
+
+
+def _device_name(value: Any) -> Any:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := str(value).lower()):
+        raise PydanticCustomError("device", "must be auto, cpu, cuda or cuda:N")
+    return name
+
+
+def _dtype_name(value: Any) -> Any:
+    return _VLLM_DTYPES.get(name := str(value).lower(), name)
 
 
 def _split_commas(value: Any) -> Any:
     return re.findall(r"[^,\s](?:[^,]*[^,\s])?", value) if isinstance(value, str) else value
 
 
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), BeforeValidator(_lower_case)]
-Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_lower_case)]
+Device = Annotated[str, BeforeValidator(_device_name)]
+Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -69,6 +79,9 @@ class Settings(ModelOptions):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         count = len(self.models)
+        # The flag takes any number of names, so it would swallow a MODEL that follows it.
+        if self.served_model_name and "models" not in self.model_fields_set:
+            raise field_error("served_model_name", "name the models too, before this flag")
         if count > 1 and len(self.served_model_name) not in (0, count):
             raise field_error("served_model_name", f"needs one name for each of {count} models")
         names = [name for model in self.named_models() for name in model.names]

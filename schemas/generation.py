@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 from pydantic import Field, StrictInt, field_validator, model_validator
 from typing_extensions import TypedDict
 
-from schemas.wire import Unsupported, Wire, field_error
+from schemas.wire import Unsupported, Wire, field_error, neutral_at
 
 MAX_REPLIES = 128
 MAX_TOP_LOGPROBS = 20
@@ -22,6 +22,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Choice = Annotated[str, Field(min_length=1)]
 FinishReason = Literal["stop", "length"]
 
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 _OTHER_CONSTRAINTS = (
     "guided_json",
     "guided_regex",
@@ -59,12 +60,14 @@ class GenerationRequest(Wire):
 
     harmless = frozenset(
         {
+            "guided_decoding_backend",
             "metadata",
             "parallel_tool_calls",
             "prediction",
             "prompt_cache_key",
             "prompt_cache_options",
             "prompt_cache_retention",
+            "request_id",
             "safety_identifier",
             "service_tier",
             "store",
@@ -72,18 +75,25 @@ class GenerationRequest(Wire):
         }
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        **dict.fromkeys(_OTHER_CONSTRAINTS, Unsupported(nearest="guided_choice")),
+        **dict.fromkeys(_OTHER_CONSTRAINTS, Unsupported(("",), "guided_choice")),
         "response_format": Unsupported(({"type": "text"},), "guided_choice"),
         "best_of": Unsupported((1,), "n"),
         "use_beam_search": Unsupported((False,), "n"),
         "include_stop_str_in_output": Unsupported((False,), "stop"),
-        "skip_special_tokens": Unsupported((True,)),
+        # The defaults of vLLM, then those of llama.cpp.
+        **neutral_at(
+            bad_words=[],
+            length_penalty=1,
+            priority=0,
+            return_token_ids=False,
+            skip_special_tokens=True,
+            spaces_between_special_tokens=True,
+        ),
+        **neutral_at(id_slot=-1, mirostat=0, n_probs=0, timings_per_token=False, typical_p=1),
+        "repeat_last_n": Unsupported((-1,), "repetition_penalty"),
         "truncate_prompt_tokens": Unsupported(),
     }
-    aliases: ClassVar[Mapping[str, str]] = {
-        "repeat_penalty": "repetition_penalty",
-        "n_predict": "max_tokens",
-    }
+    aliases: ClassVar[Mapping[str, str]] = {"repeat_penalty": "repetition_penalty"}
 
     model: str | None = None
     """May be left out when the server has one language model."""
@@ -106,7 +116,8 @@ class GenerationRequest(Wire):
     max_tokens: int | None = None
     """Unset or -1 means the rest of the context."""
     max_completion_tokens: int | None = None
-    """The same as `max_tokens`. When both are given, the smaller holds."""
+    n_predict: int | None = None
+    """Other names for `max_tokens`. When several are given, the smallest holds."""
     min_tokens: int = Field(0, ge=0)
     stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
     stop_token_ids: frozenset[TokenId] = frozenset()
@@ -124,7 +135,7 @@ class GenerationRequest(Wire):
 
     @property
     def token_limit(self) -> int | None:
-        limits = (self.max_tokens, self.max_completion_tokens)
+        limits = (getattr(self, field) for field in _TOKEN_LIMITS)
         return min((limit for limit in limits if limit is not None), default=None)
 
     @property
@@ -132,21 +143,36 @@ class GenerationRequest(Wire):
         """How many top tokens to report at each position; None asks for no log-probabilities."""
         raise NotImplementedError
 
-    @field_validator("seed", "max_tokens", "max_completion_tokens")
+    @field_validator("seed", *_TOKEN_LIMITS)
     @classmethod
     def _minus_one_is_unset(cls, value: int | None) -> int | None:
         return None if value == -1 else value
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_stop_is_a_list(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return [value] if value else []
-        return value
+        stops = [value] if isinstance(value, str) else value
+        return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _read_llama_cpp_bias(cls, value: Any) -> Any:
+        """There, the bias may be a list of pairs, and `false` bans a token."""
+        try:
+            return {token: -100 if bias is False else bias for token, bias in dict(value).items()}
+        except (TypeError, ValueError):
+            return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _best_of_n_is_neutral(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "best_of" in data and data["best_of"] == data.get("n"):
+            return data | {"best_of": None}
+        return data
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        for field in ("max_tokens", "max_completion_tokens"):
+        for field in _TOKEN_LIMITS:
             if (limit := getattr(self, field)) is not None and limit < 1:
                 raise field_error(field, "must be at least 1, or -1 for no limit")
         if self.token_limit is not None and self.min_tokens > self.token_limit:

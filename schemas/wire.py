@@ -19,33 +19,37 @@ class Unsupported:
     nearest: str | None = None
 
 
+def neutral_at(**defaults: object) -> dict[str, Unsupported]:
+    return {name: Unsupported((value,)) for name, value in defaults.items()}
+
+
 def field_error(field: str, reason: str) -> PydanticCustomError:
     """An error that a whole-object validator pins on one field."""
     return PydanticCustomError("field", "{reason}", {"field": field, "reason": reason})
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    matches = get_close_matches(name[:_LONGEST_QUOTED_NAME].lower(), list(known), n=1, cutoff=0.5)
+    matches = get_close_matches(name[:_LONGEST_QUOTED_NAME].lower(), list(known), n=1, cutoff=0.7)
     return f"; did you mean `{matches[0]}`?" if matches else ""
 
 
 def explain(errors: Iterable[ErrorDetails]) -> tuple[str | None, str]:
     """The path and the reason of the most specific validation error."""
-    # A union reports one error for each of its members; the deepest got furthest into the value.
-    error = max(errors, key=lambda error: (len(error["loc"]), not error["type"].endswith("_type")))
-    steps = list(error["loc"])
+    error = max(errors, key=_specificity)
+    steps = [step for step in error["loc"] if not _names_union_member(step)]
     if error["type"] == "field":
         steps.append(error["ctx"]["field"][:_LONGEST_QUOTED_NAME])
-    path = "".join(
-        f"[{step}]" if isinstance(step, int) else f".{step}"
-        for step in steps
-        if not _names_union_member(step)
-    )
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     return path.removeprefix(".") or None, error["msg"]
 
 
+def _specificity(error: ErrorDetails) -> tuple[bool, int, bool]:
+    """A union reports an error for each member. Most of them say only that the type is wrong."""
+    return not error["type"].endswith("_type"), len(error["loc"]), error["type"] == "string_type"
+
+
 def _names_union_member(step: int | str) -> bool:
-    return isinstance(step, str) and (step in ("str", "Document") or "[" in step)
+    return isinstance(step, str) and (step in ("str", "Document", "TextPart") or "[" in step)
 
 
 class Wire(BaseModel):

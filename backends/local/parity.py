@@ -48,7 +48,7 @@ def in_float32() -> Iterator[None]:
     In half precision, rounding alone moves logits by a few percent, and so would hide a fault.
     """
     # Outside inference mode, a convolution compares its dtypes before we can widen them.
-    with torch.inference_mode(), _Widening():
+    with torch.inference_mode(), _Widening():  # type: ignore[no-untyped-call]
         yield
 
 

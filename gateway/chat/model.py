@@ -1,5 +1,6 @@
 """A language model as the gateway sees it."""
 
+import logging
 from dataclasses import dataclass
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
@@ -7,6 +8,10 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from backends.base import LanguageBackend, Sampling
 from backends.vocabulary import Vocabulary
 from gateway.chat.prompt import Prompter, read_turn_format
+
+logger = logging.getLogger(__name__)
+
+_UNREAD_SETTINGS = ("bad_words_ids", "max_new_tokens", "no_repeat_ngram_size", "suppress_tokens")
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,8 @@ class LanguageModel:
 
 
 def default_sampling(config: GenerationConfig) -> Sampling:
+    if unread := [name for name in _UNREAD_SETTINGS if getattr(config, name, None)]:
+        logger.warning("Not applied from the generation config: %s", ", ".join(unread))
     temperature = 1.0 if config.temperature is None else config.temperature
     return Sampling(
         temperature=0.0 if config.do_sample is False else temperature,

@@ -77,22 +77,22 @@ class Prompter:
                     tokenizer_kwargs={"verbose": False},
                     **variables,
                 )
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequestError(
                 f"The model's chat template refused the messages: {first_line(error)}",
                 param="messages",
             ) from error
         return self._check_prompt(cast(list[int], tokens), "messages")
 
-    def plain(self, prompt: str | list[int]) -> list[int]:
+    def plain(self, prompt: str | list[int], *, add_start: bool = True) -> list[int]:
         """The caller writes the whole prompt here, so control tokens in it count as such."""
         if isinstance(prompt, list):
             return self._check_prompt(prompt, "prompt")
         self._check_characters([prompt], "prompt")
         start = self._tokenizer.bos_token
-        has_start = bool(start) and prompt.startswith(start)
+        add_start = add_start and not (start and prompt.startswith(start))
         with self._lock:
-            tokens = self._tokenizer.encode(prompt, add_special_tokens=not has_start, verbose=False)
+            tokens = self._tokenizer.encode(prompt, add_special_tokens=add_start, verbose=False)
         return self._check_prompt(tokens, "prompt")
 
     def replies(self, texts: Sequence[str], *, in_turn: bool) -> list[list[int]]:
@@ -166,6 +166,8 @@ def read_turn_format(tokenizer: PreTrainedTokenizerBase) -> tuple[str, int | Non
     except TemplateError as error:
         fault = "is not valid Jinja" if isinstance(error, TemplateSyntaxError) else "failed"
         raise SetupError(f"the chat template {fault}: {first_line(error)}") from error
+    if question["content"] not in opened:
+        raise SetupError("the chat template leaves out the user's message")
     before, _, after = str(answered).partition(_MARK)
     closing = tokenizer.encode(after.strip(), add_special_tokens=False)[:1]
     is_marker = closing and closing[0] in tokenizer.added_tokens_decoder

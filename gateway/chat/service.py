@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from backends.base import Branch, Chunk, Generation, Sampling, Token, TokenStream
 from gateway.chat.answer import Answer, TextRules
@@ -36,7 +37,8 @@ async def chat(model: LanguageModel, request: ChatRequest) -> Reply:
 
 
 async def complete(model: LanguageModel, request: CompletionRequest) -> Reply:
-    prompts = await asyncio.to_thread(list, map(model.prompter.plain, request.prompt))
+    encode = partial(model.prompter.plain, add_start=request.add_special_tokens)
+    prompts = await asyncio.to_thread(list, map(encode, request.prompt))
     planner = _Planner(model, request, prefix="")
     replies = [await planner.start(prompt, i * request.n) for i, prompt in enumerate(prompts)]
     if not request.echo:
@@ -100,8 +102,11 @@ class _Planner:
     def _max_tokens(self, prompt: list[int]) -> int:
         request, context_length = self._request, self._model.backend.context_length
         room = context_length - len(prompt)
-        for param in ("max_tokens", "max_completion_tokens", "min_tokens"):
-            if (asked := getattr(request, param) or 0) > room:
+        for param, asked in (
+            ("max_tokens", request.token_limit),
+            ("min_tokens", request.min_tokens),
+        ):
+            if (asked or 0) > room:
                 cause = f"the prompt has {len(prompt)} tokens and `{param}` asks for {asked} more"
                 raise ContextLengthError(cause, context_length, param=param)
         return request.token_limit or room

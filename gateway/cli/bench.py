@@ -28,7 +28,7 @@ def _positive(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> None:
-    rates = asyncio.run(_time_server(options))
+    rates, failed = asyncio.run(_time_server(options))
     if options.baseline:
         from backends.local.baseline import time_stock_generate
 
@@ -37,17 +37,17 @@ def run(options: argparse.Namespace) -> None:
         _print_row("stock generate", stock, "tokens/s")
         for name in sorted(rates.keys() & {"chat1", "chat16"}):
             print(f"{name} is {rates[name] / median(stock):.1f} times stock generate")
-    if not rates:
-        raise SetupError("No workload ran.")
+    if failed or not rates:
+        raise SetupError(f"Failed: {', '.join(failed)}." if failed else "No workload ran.")
 
 
-async def _time_server(options: argparse.Namespace) -> dict[str, float]:
+async def _time_server(options: argparse.Namespace) -> tuple[dict[str, float], list[str]]:
     from gateway.bench.client import Target
 
     key = os.environ.get(options.api_key_env) if options.api_key_env else None
     if options.api_key_env and not key:
         raise SetupError(f"--api-key-env: {options.api_key_env} is not set")
-    medians = {}
+    medians, failed = {}, []
     async with aclosing(Target(options.url, key)) as target:
         for name in options.workload:
             workload = WORKLOADS[name]
@@ -58,11 +58,12 @@ async def _time_server(options: argparse.Namespace) -> dict[str, float]:
             try:
                 rates = [await target.rate(workload, model) for _ in range(options.rounds)]
             except SetupError as error:
-                print(f"{name:<15} skipped: {error}")
+                print(f"{name:<15} failed: {error}")
+                failed.append(name)
                 continue
             _print_row(name, rates, workload.unit)
             medians[name] = median(rates)
-    return medians
+    return medians, failed
 
 
 def _print_row(name: str, rates: list[float], unit: str) -> None:

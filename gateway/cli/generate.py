@@ -24,15 +24,24 @@ _FLAGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help="a hub id or a folder")
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    parser.add_argument(
+        "--prompt", required=True, type=_text, metavar="TEXT", help="the text to continue"
+    )
     for field, (flag, kind) in _FLAGS.items():
         parser.add_argument(flag, dest=field, type=kind, metavar="N", help=f"the API's `{field}`")
     add_model_flags(parser)
 
 
+def _text(argument: str) -> str:
+    # Python keeps the undecodable bytes of an argument as lone surrogates.
+    if any("\ud800" <= character <= "\udfff" for character in argument):
+        raise argparse.ArgumentTypeError("is not valid text in this terminal's encoding")
+    return argument
+
+
 def run(options: argparse.Namespace) -> None:
     flags = vars(options)
-    settings = read_settings({**flags, "models": [options.model]})
+    settings = read_settings({**flags, "models": [options.model], "served_model_name": ["model"]})
     try:
         request = CompletionRequest.model_validate(
             {field: flags[field] for field in (*_FLAGS, "prompt")}
@@ -51,7 +60,7 @@ async def _print_completion(settings: Settings, request: CompletionRequest) -> N
     from gateway.loading import load_models
 
     with closing(load_models(settings)) as registry:
-        _, model = registry.pick(LanguageModel, next(iter(registry.models)))
+        _, model = registry.pick(LanguageModel, "model")
         async with aclosing((await complete(model, request)).stream()) as deltas:
             async for delta in deltas:
                 print(delta.text, end="", flush=True)

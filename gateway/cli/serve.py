@@ -1,7 +1,6 @@
 """Serve models over an OpenAI-compatible API."""
 
 import argparse
-import os
 
 from gateway.cli.settings import add_model_flags, read_settings
 from gateway.http.listener import Listener
@@ -27,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    settings = read_settings(vars(options), options.config or os.environ.get("LOGITGATE_CONFIG"))
+    settings = read_settings(vars(options), options.config)
     # The port is claimed first, so that a taken one is reported before any model loads.
     with Listener(settings.host, settings.port) as listener:
         from gateway.http.server import serve

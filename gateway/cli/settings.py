@@ -23,6 +23,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def read_settings(flags: dict[str, Any], config_file: str | None = None) -> Settings:
     """Later sources win. An error names the flag, variable or key that the value came from."""
+    config_file = config_file or os.environ.get(f"{_PREFIX}CONFIG")
     values = _read_file(config_file) if config_file else {}
     origins = dict.fromkeys(values, f"{config_file}: {{path}}")
     for name in Settings.model_fields:

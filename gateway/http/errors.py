@@ -29,7 +29,9 @@ async def _respond(request: Request, error: Exception) -> JSONResponse:
         body = InvalidRequestError(f"{request.method} {request.url.path}: {error.detail}").body()
         return JSONResponse(body, error.status_code, error.headers)
     known = as_logitgate_error(error)
-    return JSONResponse(known.body(), known.status)
+    # uvicorn drops the connection after an unexpected exception, so the client mustn't reuse it.
+    is_expected = isinstance(error, LogitgateError | RequestValidationError)
+    return JSONResponse(known.body(), known.status, {} if is_expected else {"Connection": "close"})
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -1,8 +1,10 @@
 """Runs the app until it is told to stop."""
 
+import asyncio
 import gc
 import json
 import shlex
+import socket
 from typing import Any
 
 import uvicorn
@@ -12,23 +14,31 @@ from gateway.http.app import create_app
 from gateway.http.listener import Listener
 from gateway.registry import Registry
 
-_SHUTDOWN_SECONDS = 30
+SHUTDOWN_SECONDS = 30
+_LAST_WORDS_SECONDS = 5
 # Longer than clients keep idle connections, so that none is closed just as it is reused.
 _KEEP_ALIVE_SECONDS = 75
 
 
-def create_server(registry: Registry) -> uvicorn.Server:
-    config = uvicorn.Config(
-        create_app(registry),
-        log_level="warning",
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    def __init__(self, registry: Registry) -> None:
+        config = uvicorn.Config(
+            create_app(registry),
+            log_level="warning",
+            timeout_graceful_shutdown=SHUTDOWN_SECONDS + _LAST_WORDS_SECONDS,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._registry = registry
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Stopping the backends gives each late request an error, where uvicorn would just cut it.
+        asyncio.get_running_loop().call_later(SHUTDOWN_SECONDS, self._registry.close)
+        await super().shutdown(sockets)
 
 
 def serve(registry: Registry, listener: Listener) -> None:
-    server = create_server(registry)
+    server = Server(registry)
     # Loading leaves millions of objects, and each full collection over them would stall streams.
     gc.collect()
     gc.freeze()

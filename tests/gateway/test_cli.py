@@ -95,6 +95,8 @@ def as_classifier_without_a_head(folder):
         (lambda f: [path.unlink() for path in Path(f).glob("tokenizer*")], "tokenizer"),
         (lambda f: save_tiny(f, "bert", AutoModel), "BertModel is neither"),
         (lambda f: save_tiny(f, "bert", AutoModelForSequenceClassification, num_labels=3), "3 lab"),
+        (lambda f: Path(f, "config.json").write_text("{}", "utf-8-sig"), "byte order mark"),
+        (lambda f: Path(f, "chat_template.jinja").write_text("{{ x }}"), "leaves out the user"),
         (as_classifier_without_a_head, "lack 2 tensors, such as classifier.bias"),
     ],
 )

@@ -75,3 +75,17 @@ def test_a_client_leaves(stage, loader, monkeypatch, request, moment, passes, ex
     assert len(spy.batches) == (3 if ahead else passes)
     computed = backend.engine.scheduler.cache.match(salt, [9] * 50)
     assert len(computed) == (0 if ahead else min(50, 10 * passes))
+
+
+def test_a_stream_that_outlasts_shutdown_ends_with_an_error(stage, loader, tokenizer, monkeypatch):
+    monkeypatch.setattr("gateway.http.server.SHUTDOWN_SECONDS", 0)
+    backend, _ = spied(loader, stage[2].inner)
+    body = {"prompt": [5], "ignore_eos": True, "stream": True}
+    with (
+        serving({"tiny": language_model(tokenizer, backend)}) as server,
+        server.http.stream("POST", "/v1/completions", json=body) as response,
+    ):
+        server.runner.should_exit = True
+        *_, last, done = filter(None, response.iter_lines())
+    assert "engine has stopped" in json.loads(last.removeprefix("data: "))["error"]["message"]
+    assert done == "data: [DONE]"

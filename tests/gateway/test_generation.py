@@ -181,3 +181,11 @@ def test_above_temperature_zero_the_choice_is_a_draw(server):
 def test_a_choice_cut_by_max_tokens_says_so(server, scored):
     reply = server.chat(guided_choice=["a long way to go"], choice_logprobs=scored, max_tokens=2)
     assert reply["choices"][0]["finish_reason"] == "length"
+
+
+def test_llama_cpp_spellings(server, tokenizer):
+    (paris,) = tokenizer.encode(" Paris")
+    ask = {"prompt": "The capital of France is", "temperature": 0, "n_predict": 1, "stop": [""]}
+    for bias in ({paris: False}, [[paris, -100]]):
+        choices = server.ok("completions", **ask, logit_bias=bias, n=2, best_of=2)["choices"]
+        assert [choice["text"] for choice in choices] == [" the", " the"]

@@ -28,12 +28,15 @@ def refusal(response, status=400):
         ({"tools": [{"type": "function"}]}, "tools", "can't honour"),
         ({"tool_choice": "required"}, "tool_choice", "can't honour"),
         ({"reasoning_effort": "low"}, "reasoning_effort", "can't honour"),
-        ({"stream_options": {"usage": True}}, "stream_options.usage", "`include_usage`"),
+        ({"stream_options": {"with_usage": True}}, "stream_options.with_usage", "`include_usage`"),
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"max_tokens": 0}, "max_tokens", "at least 1"),
         ({"max_tokens": 2, "min_tokens": 3}, "min_tokens", "must not exceed"),
         ({"n": 129}, "n", "128"),
-        ({"stop": ["a", ""]}, "stop[1]", "at least 1 character"),
+        ({"stop": ["a", 1]}, "stop[1]", "valid string"),
+        ({"str": 1}, "str", "unknown field"),
+        ({"messages": user(5)}, "messages[0].content", "valid string"),
+        ({"best_of": 3, "n": 2}, "best_of", "`n`"),
         ({"top_logprobs": 2}, "top_logprobs", "`logprobs: true`"),
         ({"logit_bias": {"49152": 1}}, "logit_bias", "outside the model's vocabulary"),
         ({"stop_token_ids": [10**30]}, "stop_token_ids", "outside the model's vocabulary"),
@@ -109,7 +112,7 @@ def test_limits_and_unknown_routes_use_the_same_shape(server):
 
 def test_what_clients_add_without_meaning_anything_is_accepted(server):
     plain = [{"role": "system", "content": "Be brief."}, *user("Name a\ncolour.")]
-    parts = [{"type": "text", "text": "Name a"}, {"type": "text", "text": "colour."}]
+    parts = [{"type": "text", "text": "Name a", "id": "lc_1"}, "colour."]
     extras = {
         "messages": [{"role": "developer", "content": "Be brief.", "name": None}, *user(parts)],
         "user": "u",
@@ -121,6 +124,11 @@ def test_what_clients_add_without_meaning_anything_is_accepted(server):
         "response_format": {"type": "text"},
         "chat_template_kwargs": {"enable_thinking": False},
         "top_k": -1,
+        "n_predict": -1,
+        "max_completion_tokens": 9000,
+        "length_penalty": 1.0,
+        "typical_p": 1.0,
+        "logit_bias": [],
         **dict.fromkeys(["model", "n", "stop", "seed", "logprobs", "stream_options", "audio"]),
     }
     common = {"temperature": 0, "max_tokens": 8}

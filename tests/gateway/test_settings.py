@@ -58,6 +58,8 @@ def test_served_names_go_all_to_one_model_or_one_to_each():
     assert names(read_settings(flags | {"models": ["a", "b"]})) == [["x"], ["y"]]
     with pytest.raises(SetupError, match="--served-model-name: needs one name for each of 3"):
         read_settings(flags | {"models": ["a", "b", "c"]})
+    with pytest.raises(SetupError, match="name the models too"):
+        read_settings(flags)
 
 
 def test_a_file_saved_on_windows_reads_the_same(config):

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx2
 
 from gateway.http.listener import Listener
-from gateway.http.server import create_server
+from gateway.http.server import Server as HttpServer
 from gateway.registry import Registry
 
 COMMAND = str(Path(sys.executable).with_name("logitgate"))
@@ -24,6 +24,7 @@ class Server:
     http: httpx2.Client
     banner: str = ""
     process: subprocess.Popen | None = None
+    runner: HttpServer | None = None
 
     def post(self, route, **body):
         return self.http.post(f"/v1/{route}", json=body)
@@ -73,14 +74,14 @@ def launched(*arguments):
 @contextmanager
 def serving(models):
     """The app in a thread of this process, so that a test can reach its backends."""
-    server = create_server(Registry(models))
+    server = HttpServer(Registry(models))
     with Listener("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener.socket],))
         thread.start()
         try:
             with httpx2.Client(base_url=listener.url, timeout=60) as http:
-                yield Server(listener.url, http)
+                yield Server(listener.url, http, runner=server)
         finally:
             server.should_exit = True
             thread.join()
