@@ -38,6 +38,9 @@ class Generation:
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0
+    banned_tokens: frozenset[int] = frozenset()
+    replied: int = 0
+    """How many of the prompt's last tokens belong to the reply, which this call goes on with."""
     grammar: Grammar | None = None
     alternatives: int | None = None
     """How many top tokens to report at each position; None reports no log-probabilities."""
@@ -100,8 +103,11 @@ class Backend(Protocol):
 
 
 class LanguageBackend(Backend, Protocol):
+    async def prepare(self, grammar: Grammar) -> None:
+        """Refuses a grammar that it can't enforce, long before a reply comes to need it."""
+
     async def generate(self, generation: Generation) -> TokenStream:
-        """Refuses what it can't do before it returns. Closing the stream cancels the work."""
+        """Closing the stream cancels the work."""
 
     async def score(self, branches: Sequence[Branch], cache_scope: str = "") -> list[BranchScores]:
         """The branches arrive together, so that what they share is computed once."""

@@ -1,7 +1,9 @@
 """What each token id spells. Grammar masks and reply text read the same table, so they agree."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import xgrammar
 from transformers import PreTrainedTokenizerBase
@@ -17,13 +19,32 @@ class Vocabulary:
     """One for each row of the model's head; empty where the tokenizer has no such token."""
     control_tokens: frozenset[int]
     stop_tokens: frozenset[int]
+    encode: Callable[[str], list[int]]
+    """Tokenises plain text, in which nothing is a control token. Any thread may call it."""
 
     def __len__(self) -> int:
         return len(self.spellings)
 
+    @cached_property
+    def alphabet(self) -> frozenset[int]:
+        """The bytes that a reply can hold."""
+        return frozenset(b"".join(map(self.text, range(len(self)))))
+
     def text(self, token: int) -> bytes:
         """What the token adds to a reply. Control tokens add nothing."""
         return b"" if token in self.control_tokens else self.spellings[token]
+
+    def spell(self, text: str) -> list[int] | None:
+        """The tokenizer's tokens for a text in the middle of a reply, if they are exact."""
+        # SentencePiece puts a space before a text's first word, unless something precedes it.
+        for lead in ("", "\n"):
+            tokens = self.encode(lead + text)
+            if max(tokens, default=0) < len(self):
+                spellings = [self.text(token) for token in tokens]
+                for skip in range(3):
+                    if b"".join(spellings[skip:]) == text.encode():
+                        return tokens[skip:]
+        return None
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The tokens as they are spelled, control tokens included."""
@@ -53,6 +74,13 @@ def read_vocabulary(
         spellings=tuple(spellings),
         control_tokens=_control_tokens(tokenizer),
         stop_tokens=frozenset(token for token in stop_tokens if 0 <= token < size),
+        # A copy, because each call sets on the tokenizer whether it parses control tokens.
+        encode=partial(
+            copy.deepcopy(tokenizer).encode,
+            add_special_tokens=False,
+            split_special_tokens=True,
+            verbose=False,
+        ),
     )
 
 

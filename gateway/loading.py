@@ -13,8 +13,8 @@ from backends.checkpoint import (
 )
 from backends.local.loading import LocalLoader
 from backends.vocabulary import check_tokenizer_fits, read_vocabulary
-from gateway.chat.model import LanguageModel, default_sampling, stop_tokens
-from gateway.chat.prompt import Prompter
+from gateway.chat.model import LanguageModel, assemble, default_sampling, stop_tokens
+from gateway.chat.template import read_template
 from gateway.registry import Model, Registry
 from gateway.rerank.pairs import PairEncoder
 from gateway.rerank.service import Reranker
@@ -24,8 +24,7 @@ from schemas.errors import SetupError
 _FOR_EVERY_MODEL = {"device", "dtype"}
 
 
-def load_models(settings: Settings, loader: LocalLoader | None = None) -> Registry:
-    loader = loader or LocalLoader()
+def load_models(settings: Settings, loader: LocalLoader) -> Registry:
     entries = settings.named_models()
     # Every name is checked before the first long download.
     checkpoints = []
@@ -55,13 +54,17 @@ def _language_model(
 ) -> LanguageModel:
     tokenizer = _tokenizer(checkpoint, options)
     if options.chat_template:
-        tokenizer.chat_template = _read_template(options.chat_template)
+        tokenizer.chat_template = _template_text(options.chat_template)
+    start, end = options.reasoning_start, options.reasoning_end
+    if bool(start) != bool(end):
+        raise SetupError("reasoning_start and reasoning_end must be set together")
+    template = read_template(tokenizer, (start, end) if start and end else None)
     generation = checkpoint.generation_config()
-    stops = stop_tokens(generation, tokenizer)
+    stops = stop_tokens(generation, tokenizer, template)
     vocabulary = read_vocabulary(tokenizer, checkpoint.vocabulary_size, stops)
     backend = loader.language_model(checkpoint, vocabulary, options)
-    prompter = Prompter(tokenizer, vocabulary, backend.context_length)
-    return LanguageModel(backend, prompter, vocabulary, default_sampling(generation))
+    defaults = default_sampling(generation)
+    return assemble(backend, tokenizer, template, vocabulary, defaults, loader.sandbox, options)
 
 
 def _reranker(checkpoint: Checkpoint, options: ModelOptions, loader: LocalLoader) -> Reranker:
@@ -79,7 +82,7 @@ def _tokenizer(checkpoint: Checkpoint, options: ModelOptions) -> PreTrainedToken
     )
 
 
-def _read_template(path_or_text: str) -> str:
+def _template_text(path_or_text: str) -> str:
     if "{{" in path_or_text or "{%" in path_or_text:
         return path_or_text
     try:

@@ -56,8 +56,8 @@ class CompletionRequest(GenerationRequest):
         if self.echo and self.logprobs is not None:
             reason = "can't go with `logprobs`; `choice_logprobs` scores given text"
             raise field_error("echo", reason)
-        if self.echo and self.guided_choice:
-            raise field_error("echo", "can't go with `guided_choice`, which fixes the whole text")
+        if self.echo and self.constraint:
+            raise field_error("echo", f"can't go with `{self.constraint.param}`")
         return self
 
 

@@ -42,6 +42,11 @@ class ModelOptions(Wire):
     cache_tokens: PositiveInt | None = None
     chat_template: Name | None = None
     tokenizer: Name | None = None
+    jump_forward: bool = True
+    reasoning_start: Name | None = None
+    reasoning_end: Name | None = None
+    reasoning_closing: Name | None = None
+    reasoning_grace: float = Field(0.1, ge=0, le=10)
     served_model_name: Annotated[list[Name], BeforeValidator(_split_commas)] = []
 
 

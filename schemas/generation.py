@@ -6,33 +6,21 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 from pydantic import Field, StrictInt, field_validator, model_validator
 from typing_extensions import TypedDict
 
+from schemas.constraints import ConstrainedRequest
 from schemas.wire import Unsupported, Wire, field_error, neutral_at
 
 MAX_REPLIES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
-MAX_CHOICES = 1024
-MAX_CHOICE_CHARACTERS = 65_536
 LOWEST_LOGPROB = -1e9
 """Stands in for minus infinity, which JSON lacks."""
 
 TokenId = Annotated[StrictInt, Field(ge=0)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
-Choice = Annotated[str, Field(min_length=1)]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
-_OTHER_CONSTRAINTS = (
-    "guided_json",
-    "guided_regex",
-    "guided_grammar",
-    "structured_outputs",
-    "grammar",
-    "json_schema",
-    "regex",
-    "ebnf",
-)
 
 # A scored choice is drawn from the raw probabilities, so none of these can act on it.
 _NEUTRAL_SAMPLING: Mapping[str, tuple[object, ...]] = {
@@ -55,14 +43,13 @@ class StreamOptions(Wire):
     """Put the usage so far on every chunk."""
 
 
-class GenerationRequest(Wire):
+class GenerationRequest(ConstrainedRequest):
     """A sampling field left unset takes its value from the model's generation config."""
 
     harmless = frozenset(
         {
             "guided_decoding_backend",
             "metadata",
-            "parallel_tool_calls",
             "prediction",
             "prompt_cache_key",
             "prompt_cache_options",
@@ -75,8 +62,6 @@ class GenerationRequest(Wire):
         }
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        **dict.fromkeys(_OTHER_CONSTRAINTS, Unsupported(("",), "guided_choice")),
-        "response_format": Unsupported(({"type": "text"},), "guided_choice"),
         "best_of": Unsupported((1,), "n"),
         "use_beam_search": Unsupported((False,), "n"),
         "include_stop_str_in_output": Unsupported((False,), "stop"),
@@ -123,8 +108,6 @@ class GenerationRequest(Wire):
     stop_token_ids: frozenset[TokenId] = frozenset()
     ignore_eos: bool = False
 
-    guided_choice: list[Choice] | None = Field(None, min_length=1, max_length=MAX_CHOICES)
-    """The reply is exactly one of these strings."""
     choice_logprobs: bool = False
     """Score every option of `guided_choice` and return the distribution."""
 
@@ -180,27 +163,25 @@ class GenerationRequest(Wire):
         return self
 
     @model_validator(mode="after")
-    def _check_guided_choice(self) -> Self:
-        if self.guided_choice is None:
+    def _check_constraint(self) -> Self:
+        if self.constraint is None:
             return self
-        if sum(map(len, self.guided_choice)) > MAX_CHOICE_CHARACTERS:
-            reason = f"the options may have at most {MAX_CHOICE_CHARACTERS} characters in all"
-            raise field_error("guided_choice", reason)
+        param = self.constraint.param
         for field in ("ignore_eos", "min_tokens"):
             if getattr(self, field):
-                raise field_error(field, "can't go with `guided_choice`, which ends the reply")
+                raise field_error(field, f"can't go with `{param}`, which ends the reply")
         for stop in self.stop:
-            if any(stop in choice for choice in self.guided_choice):
-                raise field_error("stop", f"{stop!r} would cut an option of `guided_choice` short")
+            if not self.choices or any(stop in choice for choice in self.choices):
+                raise field_error("stop", f"{stop!r} would cut a reply short of `{param}`")
         return self
 
     @model_validator(mode="after")
     def _check_choice_logprobs(self) -> Self:
         if not self.choice_logprobs:
             return self
-        if self.guided_choice is None:
+        if not self.choices:
             raise field_error("choice_logprobs", "needs `guided_choice`, the options to score")
-        if len(set(self.guided_choice)) < len(self.guided_choice):
+        if len(set(self.choices)) < len(self.choices):
             raise field_error("guided_choice", "the options must differ to be scored")
         if self.alternatives:
             raise field_error("choice_logprobs", "scores whole options, so it has no top logprobs")
@@ -220,11 +201,16 @@ class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class ReplyChoice(TypedDict):

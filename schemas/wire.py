@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 _LONGEST_QUOTED_NAME = 64
+_UNION_MEMBERS = ("bool", "str", "Document", "NamedTool", "TextPart")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def _specificity(error: ErrorDetails) -> tuple[bool, int, bool]:
 
 
 def _names_union_member(step: int | str) -> bool:
-    return isinstance(step, str) and (step in ("str", "Document", "TextPart") or "[" in step)
+    return isinstance(step, str) and (step in _UNION_MEMBERS or "[" in step)
 
 
 class Wire(BaseModel):
@@ -63,12 +65,17 @@ class Wire(BaseModel):
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other servers' names for our fields."""
 
+    @classmethod
+    @cache
+    def _field_names(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())
+
     @model_validator(mode="before")
     @classmethod
     def _screen_fields(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        known = cls.model_fields
+        known = cls._field_names()
         kept: dict[str, Any] = {}
         for name, value in data.items():
             if value is None or name in cls.harmless:

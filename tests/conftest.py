@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from backends.local.loading import LocalLoader
+from backends.sandbox import Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -11,7 +12,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def loader():
-    return LocalLoader()
+    return LocalLoader(Sandbox())
 
 
 @pytest.fixture(autouse=True)

@@ -47,7 +47,7 @@ class LanguageEngine:
 
         readers = [(job, rows) for job, rows in step.members.items() if rows]
         scoring = {job: rows for job, rows in readers if isinstance(job, Scoring)}
-        decoding = {job: rows[0] for job, rows in readers if isinstance(job, Decoding)}
+        decoding = {job: rows for job, rows in readers if isinstance(job, Decoding)}
         return [*self._score(scoring, logits), *self._decode(decoding, logits)]
 
     def _score(self, jobs: dict[Scoring, list[int]], logits: Tensor) -> Iterator[Letter]:
@@ -62,24 +62,37 @@ class LanguageEngine:
                 self.remove(job)
                 yield job.mailbox, None
 
-    def _decode(self, jobs: dict[Decoding, int], logits: Tensor) -> Iterator[Letter]:
-        if not jobs:
-            return
-        # A copy: jobs with the same tokens share a row, and log-probabilities need it raw.
-        restricted = logits[list(jobs.values())]
-        for job, row in zip(jobs, restricted, strict=True):
-            job.restrict(row)
-        chosen = pick(restricted, [job.sampler for job in jobs])
-        for (job, index), token in zip(jobs.items(), chosen, strict=True):
+    def _decode(self, jobs: dict[Decoding, list[int]], logits: Tensor) -> Iterator[Letter]:
+        choosing: dict[Decoding, int] = {}
+        for job, rows in jobs.items():
+            forced = job.unreported
+            for token, row in zip(forced, rows, strict=False):
+                job.report(_describe(token, logits[row], job.generation.alternatives))
+            if len(rows) > len(forced) and not job.finish_reason:
+                choosing[job] = rows[-1]
+        chosen = _choose(choosing, logits)
+        for job in jobs:
             try:
-                chunk = job.append(_describe(token, logits[index], job.generation.alternatives))
+                if job in choosing:
+                    alternatives = job.generation.alternatives
+                    job.append(_describe(chosen[job], logits[choosing[job]], alternatives))
             except LogitgateError as error:
                 self.remove(job)
                 yield job.mailbox, error
                 continue
-            if chunk.finish_reason:
+            if job.is_done:
                 self.remove(job)
-            yield job.mailbox, chunk
+            yield job.mailbox, job.take_chunk()
+
+
+def _choose(jobs: dict[Decoding, int], logits: Tensor) -> dict[Decoding, int]:
+    if not jobs:
+        return {}
+    # A copy: jobs with the same tokens share a row, and log-probabilities need it raw.
+    restricted = logits[list(jobs.values())]
+    for job, row in zip(jobs, restricted, strict=True):
+        job.restrict(row)
+    return dict(zip(jobs, pick(restricted, [job.sampler for job in jobs]), strict=True))
 
 
 def _describe(token: int, logits: Tensor, alternatives: int | None) -> Token:

@@ -1,36 +1,51 @@
-"""Token masks from xgrammar."""
+"""Token masks from xgrammar, and the tokens that a grammar leaves no choice about."""
 
-import asyncio
+import time
+from bisect import bisect_left, bisect_right
 
 import numpy as np
 import torch
 import xgrammar
 from torch import Tensor
 
-from backends.base import Grammar
 from backends.vocabulary import Vocabulary
-from schemas.errors import BackendError, InvalidRequestError, first_line
+from schemas.errors import BackendError, InvalidRequestError
 
-_CACHE_BYTES = 128 * 2**20
+# Masks are computed between steps, so every other request waits for them.
+MAX_MASK_SECONDS = 0.25
+
+
+class TokenIndex:
+    """What masks need to know about a vocabulary, worked out once."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        by_text = sorted(range(len(vocabulary)), key=vocabulary.text)
+        self._ids = np.array(by_text)
+        self._texts = [vocabulary.text(token) for token in by_text]
+        is_stop = np.zeros(-(-len(vocabulary) // 32) * 32, np.bool_)
+        is_stop[list(vocabulary.stop_tokens)] = True
+        self.stop_bits = np.packbits(is_stop, bitorder="little").view(np.int32)[None]
+
+    def extensions(self, text: bytes) -> np.ndarray:
+        """The tokens that start with the text and go on."""
+        first = bisect_right(self._texts, text)
+        return self._ids[first : bisect_left(self._texts, text + b"\xff" * 4, first)]
 
 
 class GrammarMask:
     """Where one reply stands in its grammar, and the tokens that may come next."""
 
-    def __init__(self, grammar: xgrammar.CompiledGrammar, stop_bits: np.ndarray) -> None:
+    def __init__(self, grammar: xgrammar.CompiledGrammar, index: TokenIndex) -> None:
         self._matcher = xgrammar.GrammarMatcher(grammar)
-        self._stop_bits = stop_bits
-        self._bits = np.empty_like(stop_bits)
-        self._matcher.fill_next_token_bitmask(self._bits)
-
-    @property
-    def is_dead_end(self) -> bool:
-        return not self._bits.any()
+        self._index = index
+        self._bits = np.empty_like(index.stop_bits)
+        self._refresh()
 
     @property
     def is_finished(self) -> bool:
         """Nothing but a stop token can follow, so there is no need to ask the model."""
-        return np.array_equal(self._bits, self._stop_bits)
+        return np.array_equal(self._bits, self._index.stop_bits)
 
     def apply(self, logits: Tensor) -> None:
         bits = torch.from_numpy(self._bits).to(logits.device)
@@ -39,33 +54,36 @@ class GrammarMask:
     def accept(self, token: int) -> None:
         if not self._matcher.accept_token(token):
             raise BackendError("The sampled token breaks the grammar.")
+        self._refresh()
+
+    def jump(self, limit: int) -> list[int]:
+        """Accepts the text that must come next, in the tokens that the tokenizer gives it.
+
+        It stops where an allowed token could run past the forced text. The model has seen `",`
+        as one token, so forcing `"` alone would steer it off what it knows.
+        """
+        vocabulary = self._index.vocabulary
+        text = self._matcher.find_jump_forward_string()
+        rest = text.encode()
+        forced: list[int] = []
+        for token in (vocabulary.spell(text) or [])[:limit] if text else ():
+            if len(longer := self._index.extensions(rest)):
+                if forced:
+                    self._refresh()
+                if (self._bits[0, longer >> 5] >> (longer & 31) & 1).any():
+                    return forced
+            if not self._matcher.accept_token(token):
+                break
+            forced.append(token)
+            rest = rest[len(vocabulary.text(token)) :]
+        if forced:
+            self._refresh()
+        return forced
+
+    def _refresh(self) -> None:
+        start = time.thread_time()
         self._matcher.fill_next_token_bitmask(self._bits)
-
-
-class GrammarCompiler:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._stop_tokens = sorted(vocabulary.stop_tokens)
-        # xgrammar never offers a token with no text, so control tokens can't spell a literal.
-        tokenizer = xgrammar.TokenizerInfo(
-            [vocabulary.text(token) for token in range(len(vocabulary))],
-            stop_token_ids=self._stop_tokens or None,
-        )
-        self._compiler = xgrammar.GrammarCompiler(
-            tokenizer, max_threads=1, cache_limit_bytes=_CACHE_BYTES
-        )
-        is_stop = np.zeros(-(-len(vocabulary) // 32) * 32, np.bool_)
-        is_stop[self._stop_tokens] = True
-        self._stop_bits = np.packbits(is_stop, bitorder="little").view(np.int32)[None]
-
-    async def start(self, grammar: Grammar) -> GrammarMask:
-        if not self._stop_tokens:
-            raise InvalidRequestError("This model has no stop token to end a constrained reply.")
-        # Compiling releases the GIL, so it holds up neither the event loop nor the engine.
-        return await asyncio.to_thread(self._start, grammar)
-
-    def _start(self, grammar: Grammar) -> GrammarMask:
-        try:
-            compiled = self._compiler.compile_grammar(grammar.ebnf)
-        except RuntimeError as error:
-            raise InvalidRequestError(f"The grammar is invalid: {first_line(error)}") from error
-        return GrammarMask(compiled, self._stop_bits)
+        if time.thread_time() - start > MAX_MASK_SECONDS:
+            raise InvalidRequestError("The grammar is too ambiguous: its masks take too long.")
+        if not self._bits.any():
+            raise InvalidRequestError("This model has no tokens that spell the required text.")

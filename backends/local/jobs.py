@@ -1,5 +1,6 @@
 """The two things a sequence is run for: choosing tokens, and scoring given ones."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -9,50 +10,88 @@ from backends.local import scheduler
 from backends.local.grammar import GrammarMask
 from backends.local.sampling import Sampler
 from backends.local.worker import Mailbox
-from schemas.errors import InvalidRequestError
 from schemas.generation import FinishReason
 
 
 class Decoding(scheduler.Sequence):
-    def __init__(self, generation: Generation, mask: GrammarMask | None) -> None:
+    """Its tokens are the prompt, the reply as far as it was reported, and then forced tokens."""
+
+    def __init__(self, generation: Generation, mailbox: Mailbox[Chunk]) -> None:
         prompt = generation.prompt
         super().__init__(list(prompt), len(prompt) - 1, generation.cache_scope)
         self.generation = generation
-        self.sampler = Sampler(generation.sampling, prompt)
-        self.mailbox: Mailbox[Chunk] = Mailbox()
-        self._mask = mask
-        self._check_mask()
+        self.sampler = Sampler(generation.sampling, prompt, generation.replied)
+        self.mailbox = mailbox
+        self.finish_reason: FinishReason | None = None
+        self._mask: GrammarMask | None = None
+        self._jumps = False
+        self._reported = len(prompt)
+        self._outbox: list[Token] = []
 
     @property
-    def _produced(self) -> int:
-        return len(self.tokens) - len(self.generation.prompt)
+    def _room(self) -> int:
+        return len(self.generation.prompt) + self.generation.max_tokens - len(self.tokens)
+
+    @property
+    def unreported(self) -> list[int]:
+        """Forced tokens that wait for their log-probabilities."""
+        return self.tokens[self._reported :]
+
+    @property
+    def is_done(self) -> bool:
+        return self.finish_reason is not None and not self.unreported
+
+    def constrain(self, mask: GrammarMask, *, jumps: bool) -> None:
+        self._mask, self._jumps = mask, jumps
+        self._follow_grammar()
 
     def restrict(self, logits: Tensor) -> None:
         """Applies all of the request's rules to its row of logits, in place."""
+        generation = self.generation
         self.sampler.adjust(logits)
-        if self._produced < self.generation.min_tokens:
-            logits[list(self.generation.stop_tokens)] = -float("inf")
+        if generation.banned_tokens:
+            logits[list(generation.banned_tokens)] = -math.inf
+        if generation.max_tokens - self._room < generation.min_tokens:
+            logits[list(generation.stop_tokens)] = -math.inf
         if self._mask is not None:
             self._mask.apply(logits)
 
-    def append(self, token: Token) -> Chunk:
-        self.tokens.append(token.id)
-        self.sampler.record(token.id)
-        return Chunk([token], self.cached_tokens or 0, self._finish_reason(token.id))
-
-    def _finish_reason(self, token: int) -> FinishReason | None:
-        if token in self.generation.stop_tokens:
-            return "stop"
+    def append(self, token: Token) -> None:
+        """Adds the token that the model chose, and any that must follow it."""
+        self._extend([token.id])
+        self.report(token)
+        if token.id in self.generation.stop_tokens:
+            self.finish_reason = "stop"
+            return
         if self._mask is not None:
-            self._mask.accept(token)
-            self._check_mask()
-            if self._mask.is_finished:
-                return "stop"
-        return "length" if self._produced >= self.generation.max_tokens else None
+            self._mask.accept(token.id)
+        self._follow_grammar()
 
-    def _check_mask(self) -> None:
-        if self._mask is not None and self._mask.is_dead_end:
-            raise InvalidRequestError("This model has no tokens that spell the required text.")
+    def report(self, token: Token) -> None:
+        self._outbox.append(token)
+        self._reported += 1
+
+    def take_chunk(self) -> Chunk:
+        tokens, self._outbox = self._outbox, []
+        cached = min(self.cached_tokens or 0, len(self.generation.prompt))
+        return Chunk(tokens, cached, self.finish_reason if self.is_done else None)
+
+    def _extend(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        for token in tokens:
+            self.sampler.record(token)
+
+    def _follow_grammar(self) -> None:
+        if self._mask is not None and self._jumps:
+            self._extend(forced := self._mask.jump(self._room))
+            if self.generation.alternatives is None:
+                self.read_from = len(self.tokens) - 1
+                for token in forced:
+                    self.report(Token(token))
+        if self._mask is not None and self._mask.is_finished:
+            self.finish_reason = "stop"
+        elif self._room == 0:
+            self.finish_reason = "length"
 
 
 class Scoring(scheduler.Sequence):

@@ -2,28 +2,51 @@
 
 from collections.abc import Sequence
 
-from backends.base import Branch, BranchScores, Generation, TokenStream
+from backends.base import Branch, BranchScores, Generation, Grammar, TokenStream
+from backends.grammar_compiler import GrammarCompiler
 from backends.local.engine import LanguageEngine
-from backends.local.grammar import GrammarCompiler
+from backends.local.grammar import GrammarMask, TokenIndex
 from backends.local.jobs import Decoding, Job, Scoring
 from backends.local.worker import Mailbox, StepLoop, Worker
+from backends.sandbox import Sandbox
 from backends.vocabulary import Vocabulary
 
 
 class LocalLanguageModel:
     def __init__(
-        self, engine: LanguageEngine, worker: Worker, vocabulary: Vocabulary, context_length: int
+        self,
+        engine: LanguageEngine,
+        worker: Worker,
+        vocabulary: Vocabulary,
+        sandbox: Sandbox,
+        context_length: int,
     ) -> None:
         self.engine = engine
         self.context_length = context_length
-        self._grammars = GrammarCompiler(vocabulary)
+        self.jumps_forward = True
+        self._sandbox = sandbox
+        self._grammars = GrammarCompiler(vocabulary, sandbox)
+        self._index = TokenIndex(vocabulary)
         self._loop: StepLoop[Job] = StepLoop(engine, worker)
 
+    async def prepare(self, grammar: Grammar) -> None:
+        await self._sandbox.offload(self._mask, grammar)
+
     async def generate(self, generation: Generation) -> TokenStream:
-        mask = await self._grammars.start(generation.grammar) if generation.grammar else None
-        return self._stream(Decoding(generation, mask))
+        job = Decoding(generation, Mailbox())
+        if (grammar := generation.grammar) is not None:
+            await self._sandbox.offload(
+                lambda: job.constrain(self._mask(grammar), jumps=self.jumps_forward)
+            )
+        return self._stream(job)
+
+    def _mask(self, grammar: Grammar) -> GrammarMask:
+        return GrammarMask(self._grammars.compile(grammar), self._index)
 
     async def _stream(self, job: Decoding) -> TokenStream:
+        if job.is_done:  # The grammar allows only one reply.
+            yield job.take_chunk()
+            return
         # Work starts at the first read, so a stream that is never read holds nothing.
         with self._loop.running([job], job.mailbox):
             while True:

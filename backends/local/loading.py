@@ -20,6 +20,7 @@ from backends.local.packing import can_pack, pack_linear_layers
 from backends.local.runners.selection import choose_runner
 from backends.local.scheduler import Limits
 from backends.local.worker import Worker
+from backends.sandbox import Sandbox
 from backends.vocabulary import Vocabulary
 from schemas.config import ModelOptions
 from schemas.errors import SetupError
@@ -36,7 +37,8 @@ Load = Callable[[], PreTrainedModel]
 class LocalLoader:
     """Loads each model on the worker of its device."""
 
-    def __init__(self) -> None:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
         self._workers: dict[torch.device, Worker] = {}
 
     def language_model(
@@ -49,7 +51,10 @@ class LocalLoader:
             if options.max_model_len:
                 raise SetupError(f"max_model_len is more than the cache's {capacity} tokens")
             logger.warning("The context is limited to the cache's %d tokens", capacity)
-        return LocalLanguageModel(engine, worker, vocabulary, min(context_length, capacity))
+        context_length = min(context_length, capacity)
+        model = LocalLanguageModel(engine, worker, vocabulary, self.sandbox, context_length)
+        model.jumps_forward = options.jump_forward
+        return model
 
     def cross_encoder(self, checkpoint: Checkpoint, options: ModelOptions) -> LocalCrossEncoder:
         worker, load = self._prepare(checkpoint, AutoModelForSequenceClassification, options)

@@ -16,11 +16,12 @@ _GREEDY_BELOW = 1e-5
 class Sampler:
     """One reply's random stream and token history."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
+    def __init__(self, settings: Sampling, prompt: Sequence[int], replied: int = 0) -> None:
         self.settings = settings
-        self.random = random.Random(settings.seed)
+        self._position = len(prompt)
+        self._random: random.Random | None = None
         self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
-        self._generated: Counter[int] = Counter()
+        self._generated = Counter(prompt[len(prompt) - replied :])
         self._bias: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -28,7 +29,15 @@ class Sampler:
         settings = self.settings
         return settings.temperature < _GREEDY_BELOW or settings.top_k == 1 or settings.top_p == 0
 
+    def uniform(self) -> float:
+        """Draws depend on the position alone, so a reply is the same in one call or several."""
+        if self._random is None:
+            self._random = random.Random(self._position << 64 | self.settings.seed)
+        return self._random.random()
+
     def record(self, token: int) -> None:
+        self._position += 1
+        self._random = None
         self._seen.add(token)
         self._generated[token] += 1
 
@@ -92,7 +101,7 @@ def _draw(logits: Tensor, samplers: Sequence[Sampler]) -> list[int]:
     pending = list(range(len(samplers)))
     while True:
         cumulative = weights.cumsum(-1)
-        points = cumulative[:, -1:] * column([samplers[row].random.random() for row in pending])
+        points = cumulative[:, -1:] * column([samplers[row].uniform() for row in pending])
         tokens = torch.searchsorted(cumulative, points, right=True).clamp_max_(size - 1)
         weight = weights.gather(1, tokens)
         above = weights * ((weights > weight) | ((weights == weight) & (ids < tokens)))

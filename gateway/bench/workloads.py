@@ -7,12 +7,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.bench.text import sentences
+from gateway.constraints.validation import violation
 
 Json = Mapping[str, Any]
 
 CHAT_TOKENS = 96
 CHAT_SAMPLING = {"temperature": 0.8, "top_p": 0.95}
 LABELS = ("billing", "delivery", "refund", "account", "repair", "complaint", "praise", "other")
+_EVENT_FIELDS = {
+    "person": {"type": "string", "maxLength": 40},
+    "object": {"type": "string", "maxLength": 40},
+    "place": {"type": "string", "maxLength": 40},
+    "days_ago": {"type": "integer", "minimum": 0, "maximum": 365},
+    "mood": {"enum": ["positive", "neutral", "negative"]},
+    "finished": {"type": "boolean"},
+}
+EVENT_SCHEMA = {
+    "type": "object",
+    "properties": _EVENT_FIELDS,
+    "required": list(_EVENT_FIELDS),
+    "additionalProperties": False,
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,17 @@ def _choice(engine: str) -> Callable[[], Json]:
     }
 
 
+def _json(engine: str) -> Callable[[], Json]:
+    shape = {"type": "json_schema", "json_schema": {"name": "event", "schema": EVENT_SCHEMA}}
+    instruction = f"Describe this event as JSON with the keys {', '.join(_EVENT_FIELDS)}."
+    return lambda: {
+        "messages": [{"role": "user", "content": f"{instruction}\n\n{sentences(1)}"}],
+        "temperature": 0,
+        "max_tokens": 200,
+        "response_format": shape,
+    }
+
+
 def _rerank(engine: str) -> Callable[[], Json]:
     return lambda: {
         "query": sentences(1),
@@ -79,6 +105,10 @@ def _is_label(reply: Json) -> int:
     return reply["choices"][0]["message"]["content"] in LABELS
 
 
+def _is_event(reply: Json) -> int:
+    return violation(EVENT_SCHEMA, reply["choices"][0]["message"]["content"] or "") is None
+
+
 def _documents(reply: Json) -> int:
     return len(reply if isinstance(reply, list) else reply["results"])
 
@@ -88,5 +118,6 @@ WORKLOADS = {
     "chat16": Workload("chat/completions", "tokens/s", 16, 2, _chat, _tokens_out),
     "prefill": Workload("chat/completions", "tokens/s", 1, 4, _prefill, _tokens_in),
     "choice": Workload("chat/completions", "requests/s", 4, 25, _choice, _is_label),
+    "json": Workload("chat/completions", "replies/s", 4, 8, _json, _is_event),
     "rerank": Workload("rerank", "documents/s", 1, 5, _rerank, _documents),
 }

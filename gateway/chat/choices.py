@@ -1,18 +1,10 @@
-"""`guided_choice`: as a grammar to decode under, or as options to score."""
+"""From the scores of options to probabilities and a pick."""
 
-import json
 import math
 import random
 from collections.abc import Sequence
 
-from backends.base import Grammar
 from schemas.generation import LOWEST_LOGPROB, ChoiceLogprob
-
-
-def choice_grammar(options: Sequence[str]) -> Grammar:
-    # A JSON string is also an EBNF literal, so no option can escape its quotes.
-    literals = (json.dumps(option, ensure_ascii=False) for option in dict.fromkeys(options))
-    return Grammar(f"root ::= {' | '.join(literals)}")
 
 
 def distribution(

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from backends.vocabulary import Vocabulary
-from gateway.chat.answer import Delta, PlacedToken
-from schemas.chat import ChatChoice, TokenLogprob, TopLogprob
+from gateway.chat.reader import PlacedToken
+from gateway.chat.turn import Delta
+from schemas.chat import AssistantMessage, ChatChoice, TokenLogprob, TopLogprob
 from schemas.completions import CompletionChoice, CompletionLogprobs
 from schemas.generation import LOWEST_LOGPROB, ReplyChoice, Usage
 
@@ -68,10 +69,21 @@ class ChatFormat(ReplyFormat):
             "finish_reason": delta.finish_reason,
             "logprobs": None,
         }
+        message: AssistantMessage = {"content": delta.text} if delta.text else {}
+        if delta.reasoning:
+            message["reasoning_content"] = message["reasoning"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [call.copy() for call in delta.calls]
         if whole:
-            choice["message"] = {"role": "assistant", "content": delta.text}
+            for call in message.get("tool_calls", ()):
+                del call["index"]
+            choice["message"] = {
+                "role": "assistant",
+                "content": None if delta.calls else "",
+                **message,
+            }
         else:
-            choice["delta"] = {"content": delta.text} if delta.text else {}
+            choice["delta"] = message
         if self._reports_logprobs(delta, whole):
             choice["logprobs"] = {"content": [self._entry(placed) for placed in delta.tokens]}
         return _with_choice_logprobs(choice, delta)

@@ -1,152 +1,115 @@
-"""Turns a request into backend calls. Whatever must be refused is refused before a reply starts."""
+"""Turns a request into a plan. Whatever must be refused is refused before a reply starts."""
 
 import asyncio
 import random
 import uuid
-from collections.abc import Sequence
-from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
-from backends.base import Branch, Chunk, Generation, Sampling, Token, TokenStream
-from gateway.chat.answer import Answer, TextRules
-from gateway.chat.choices import choice_grammar, choose, distribution
+from backends.base import Generation, Sampling
+from gateway.chat.demands import answer_grammar, call_plan, scoring_plan
 from gateway.chat.model import LanguageModel
-from gateway.chat.reply import Deltas, PromptReplies, Reply
+from gateway.chat.plan import CallPlan, Plan, ThoughtPlan
+from gateway.chat.reader import TextRules
+from gateway.chat.reply import Reply
 from schemas.chat import ChatRequest
 from schemas.completions import CompletionRequest
 from schemas.errors import ContextLengthError, InvalidRequestError
 from schemas.generation import GenerationRequest
 
 _SAMPLING_FIELDS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "logit_bias",
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+# Enough of a prompt's end to hold a marker and the whitespace after it.
+_TAIL_TOKENS = 32
 
 
 async def chat(model: LanguageModel, request: ChatRequest) -> Reply:
     prompt = await asyncio.to_thread(model.prompter.chat, request)
-    prefix = model.prompter.reply_prefix if request.opens_turn else ""
-    return Reply([await _Planner(model, request, prefix).start(prompt, first_index=0)])
+    thought = _thought_plan(model, request, prompt)
+    prefix = model.template.reply_prefix if request.opens_turn and not thought else ""
+    plan = await _plan(model, request, prompt, prefix, thought, await call_plan(model, request))
+    return Reply([_without_markers(plan)])
 
 
 async def complete(model: LanguageModel, request: CompletionRequest) -> Reply:
     encode = partial(model.prompter.plain, add_start=request.add_special_tokens)
     prompts = await asyncio.to_thread(list, map(encode, request.prompt))
-    planner = _Planner(model, request, prefix="")
-    replies = [await planner.start(prompt, i * request.n) for i, prompt in enumerate(prompts)]
-    if not request.echo:
-        return Reply(replies)
-    texts = [
-        text if isinstance(text, str) else model.vocabulary.decode(text) for text in request.prompt
-    ]
-    return Reply(replies, [text for text in texts for _ in range(request.n)])
+    plans = [await _plan(model, request, prompt) for prompt in prompts]
+    echoed = request.prompt if request.echo else []
+    texts = [text if isinstance(text, str) else model.vocabulary.decode(text) for text in echoed]
+    return Reply(plans, [text for text in texts for _ in range(request.n)])
 
 
-class _Planner:
-    """The settings that all of a request's prompts and answers share."""
+async def _plan(
+    model: LanguageModel,
+    request: GenerationRequest,
+    prompt: list[int],
+    prefix: str = "",
+    thought: ThoughtPlan | None = None,
+    calls: CallPlan | None = None,
+) -> Plan:
+    model.prompter.check_tokens(request.logit_bias, "logit_bias")
+    stop_tokens = _stop_tokens(model, request)
+    constraint = request.constraint
+    triggers = calls.triggers if calls else []
+    scoring = await scoring_plan(model, request, prefix)
+    needed = model.reasoning.forced_tokens if thought and model.reasoning else 0
+    if scoring:
+        longest = max(map(len, scoring.spellings))
+        _require_room(model, prompt, needed + longest, "guided_choice", "the longest option needs")
+    generation = Generation(
+        prompt=prompt,
+        max_tokens=_max_tokens(model, request, prompt, needed),
+        sampling=_sampling(model.defaults, request),
+        stop_tokens=stop_tokens,
+        min_tokens=request.min_tokens,
+        grammar=None if scoring else await answer_grammar(model, constraint, prefix, triggers),
+        alternatives=request.alternatives,
+        cache_scope=request.cache_salt if request.cache_prompt else uuid.uuid4().hex,
+    )
+    rules = TextRules(
+        model.vocabulary,
+        stop_strings=request.stop,
+        stop_tokens=stop_tokens,
+        min_tokens=request.min_tokens,
+        markers=triggers,
+        marker_tokens=model.single_tokens(triggers),
+        prefix=prefix,
+    )
+    schema = constraint.source if constraint and constraint.kind == "schema" else None
+    return Plan(model, generation, _seeds(request), rules, schema, thought, calls, scoring)
 
-    def __init__(self, model: LanguageModel, request: GenerationRequest, prefix: str) -> None:
-        model.prompter.check_tokens(request.logit_bias, "logit_bias")
-        model.prompter.check_tokens(request.stop_token_ids, "stop_token_ids")
-        self._model = model
-        self._request = request
-        self._options = [prefix + option for option in request.guided_choice or ()]
-        self._sampling = _sampling(model.defaults, request)
-        self._scope = request.cache_salt if request.cache_prompt else uuid.uuid4().hex
-        own_stops = frozenset() if request.ignore_eos else model.vocabulary.stop_tokens
-        self._rules = TextRules(
-            model.vocabulary,
-            request.stop,
-            own_stops | request.stop_token_ids,
-            request.min_tokens,
-            prefix,
-        )
-        self._check_stop_tokens()
 
-    async def start(self, prompt: list[int], first_index: int) -> PromptReplies:
-        request = self._request
-        max_tokens = self._max_tokens(prompt)
-        answers = [Answer(first_index + number, self._rules) for number in range(request.n)]
-        if request.choice_logprobs:
-            branch = await self._options_after(prompt)
-            return PromptReplies(prompt, answers, [self._scored(branch, answers, max_tokens)])
-        generation = Generation(
-            prompt=prompt,
-            max_tokens=max_tokens,
-            stop_tokens=self._rules.stop_tokens,
-            min_tokens=request.min_tokens,
-            grammar=choice_grammar(self._options) if self._options else None,
-            alternatives=request.alternatives,
-            cache_scope=self._scope,
-        )
-        sources = []
-        for answer, seed in zip(answers, self._seeds(), strict=True):
-            seeded = replace(generation, sampling=replace(self._sampling, seed=seed))
-            sources.append(_decoded(await self._model.backend.generate(seeded), answer))
-        return PromptReplies(prompt, answers, sources)
+def _thought_plan(
+    model: LanguageModel, request: ChatRequest, prompt: list[int]
+) -> ThoughtPlan | None:
+    """None if the reply has no thought, so that any budget is already met."""
+    if model.reasoning is None:
+        return None
+    markers = model.reasoning.markers
+    tail = model.vocabulary.decode(prompt[-_TAIL_TOKENS:]).rstrip()
+    if request.opens_turn:
+        is_open = tail.endswith(markers.start)
+    else:
+        continued = request.messages[-1].text if request.continue_final_message else ""
+        is_open = continued.rfind(markers.start) > continued.rfind(markers.end)
+    if not is_open and (tail.endswith(markers.end) or not request.opens_turn):
+        return None
+    return ThoughtPlan(request.budget, is_open)
 
-    def _seeds(self) -> list[int]:
-        """One for each answer. The first doesn't depend on `n`."""
-        seed = self._request.seed
-        # `Random` takes an integer's absolute value, which would give -7 the stream of 7.
-        source = random.Random(None if seed is None else seed % 2**64)
-        return [source.getrandbits(63) for _ in range(self._request.n)]
 
-    def _max_tokens(self, prompt: list[int]) -> int:
-        request, context_length = self._request, self._model.backend.context_length
-        room = context_length - len(prompt)
-        for param, asked in (
-            ("max_tokens", request.token_limit),
-            ("min_tokens", request.min_tokens),
-        ):
-            if (asked or 0) > room:
-                cause = f"the prompt has {len(prompt)} tokens and `{param}` asks for {asked} more"
-                raise ContextLengthError(cause, context_length, param=param)
-        return request.token_limit or room
-
-    def _check_stop_tokens(self) -> None:
-        if len(self._rules.stop_tokens) >= len(self._model.vocabulary):
-            raise InvalidRequestError("Every token is a stop token.", param="stop_token_ids")
-        options = b"\0".join(option.encode() for option in self._options)
-        for token in self._request.stop_token_ids:
-            if (text := self._model.vocabulary.text(token)) and text in options:
-                raise InvalidRequestError(
-                    f"Stop token {token} would cut an option of `guided_choice` short.",
-                    param="stop_token_ids",
-                )
-
-    async def _options_after(self, prompt: list[int]) -> Branch:
-        in_turn = isinstance(self._request, ChatRequest)
-        spelled = await asyncio.to_thread(
-            self._model.prompter.replies, self._options, in_turn=in_turn
-        )
-        longest, context_length = max(map(len, spelled)), self._model.backend.context_length
-        if len(prompt) + longest > context_length:
-            cause = f"the prompt has {len(prompt)} tokens and the longest option {longest} more"
-            raise ContextLengthError(cause, context_length, param="guided_choice")
-        return Branch(prompt, spelled)
-
-    async def _scored(self, branch: Branch, answers: Sequence[Answer], max_tokens: int) -> Deltas:
-        """Scores every option once; each answer then reads its pick as if it were decoded."""
-        (scores,) = await self._model.backend.score([branch], self._scope)
-        scored = distribution(self._request.guided_choice or (), scores.logprobs)
-        wants_logprobs = self._request.alternatives is not None
-        for answer, seed in zip(answers, self._seeds(), strict=True):
-            pick = choose(scored, self._sampling.temperature, seed)
-            pairs = zip(branch.continuations[pick], scores.logprobs[pick], strict=True)
-            tokens = [Token(token, logprob if wants_logprobs else None) for token, logprob in pairs]
-            is_whole = len(tokens) - 1 <= max_tokens
-            chunk = Chunk(
-                tokens[:max_tokens], scores.cached_tokens, "stop" if is_whole else "length"
-            )
-            yield replace(answer.feed(chunk), choice_logprobs=scored)
+def _without_markers(plan: Plan) -> Plan:
+    """A reply has one thought, so its answer can neither open nor close another."""
+    if (reasoning := plan.model.reasoning) is None:
+        return plan
+    markers = [reasoning.markers.start, reasoning.markers.end]
+    generation = replace(plan.generation, banned_tokens=plan.model.single_tokens(markers))
+    # Erasing a marker that was spelled in pieces could break a constraint.
+    is_free = generation.grammar is None and plan.scoring is None
+    rules = replace(plan.rules, erased=markers if is_free else ())
+    return replace(plan, generation=generation, rules=rules)
 
 
 def _sampling(defaults: Sampling, request: GenerationRequest) -> Sampling:
@@ -155,10 +118,43 @@ def _sampling(defaults: Sampling, request: GenerationRequest) -> Sampling:
     return sampling if (sampling.top_k or 0) > 0 else replace(sampling, top_k=None)
 
 
-async def _decoded(chunks: TokenStream, answer: Answer) -> Deltas:
-    async with aclosing(chunks):
-        async for chunk in chunks:
-            delta = answer.feed(chunk)
-            yield delta
-            if delta.finish_reason:
-                return
+def _seeds(request: GenerationRequest) -> list[int]:
+    """One for each reply. The first doesn't depend on `n`."""
+    # `Random` takes an integer's absolute value, which would give -7 the stream of 7.
+    source = random.Random(None if request.seed is None else request.seed % 2**64)
+    return [source.getrandbits(63) for _ in range(request.n)]
+
+
+def _max_tokens(
+    model: LanguageModel, request: GenerationRequest, prompt: list[int], forced: int
+) -> int:
+    """`forced` tokens are kept free for the text that we put around a thought."""
+    for param, asked in (("max_tokens", request.token_limit), ("min_tokens", request.min_tokens)):
+        _require_room(model, prompt, asked or 0, param, f"`{param}` asks for")
+    _require_room(model, prompt, forced + 1, "messages", "a reply with a thought needs")
+    room = model.backend.context_length - len(prompt) - forced
+    return min(request.token_limit or room, room)
+
+
+def _require_room(
+    model: LanguageModel, prompt: list[int], tokens: int, param: str, reason: str
+) -> None:
+    if len(prompt) + tokens > model.backend.context_length:
+        cause = f"the prompt has {len(prompt)} tokens and {reason} {tokens} more"
+        raise ContextLengthError(cause, model.backend.context_length, param=param)
+
+
+def _stop_tokens(model: LanguageModel, request: GenerationRequest) -> frozenset[int]:
+    vocabulary, given = model.vocabulary, request.stop_token_ids
+    model.prompter.check_tokens(given, "stop_token_ids")
+    if len(given) > len(vocabulary) // 2:
+        raise InvalidRequestError("Most tokens would be stop tokens.", param="stop_token_ids")
+    if constraint := request.constraint:
+        options = b"\0".join(option.encode() for option in request.choices)
+        for token in given:
+            if (text := vocabulary.text(token)) and (not options or text in options):
+                raise InvalidRequestError(
+                    f"Stop token {token} would cut a reply short of `{constraint.param}`.",
+                    param="stop_token_ids",
+                )
+    return given if request.ignore_eos else given | vocabulary.stop_tokens

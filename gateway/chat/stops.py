@@ -8,26 +8,38 @@ class StopFinder:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._held = ""
-        self.found = False
+        self.found: str | None = None
+        self.held = ""
+        """What might become a stop string; once one is found, that and whatever followed."""
 
     def feed(self, text: str, *, armed: bool = True) -> str:
         """Returns the text that can't be part of a stop string. Unarmed, a match is let pass."""
-        seen = len(self._held)
-        pending = self._held + text
+        seen = len(self.held)
+        pending = self.held + text
         # Only matches that end in the new text: earlier ones were let pass.
         starts = {stop: pending.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stops}
-        matches = [(start + len(stop), start) for stop, start in starts.items() if start >= 0]
+        matches = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
         if armed and matches:
-            self.found, self._held = True, ""
-            return pending[: min(matches)[1]]
-        cut = min((_partial_match(pending, stop) for stop in self._stops), default=len(pending))
-        self._held = pending[cut:]
+            _, cut, self.found = min(matches)
+        else:
+            cut = min((_partial_match(pending, stop) for stop in self._stops), default=len(pending))
+        self.held = pending[cut:]
         return pending[:cut]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held
+
+
+class Eraser(StopFinder):
+    """Leaves the strings out, and goes on."""
+
+    def feed(self, text: str, *, armed: bool = True) -> str:
+        kept = super().feed(text)
+        while (found := self.found) is not None:
+            self.found = None
+            kept += super().feed(self.flush().removeprefix(found))
+        return kept
 
 
 def _partial_match(text: str, stop: str) -> int:

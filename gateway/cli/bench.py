@@ -1,4 +1,4 @@
-"""Time the chat, choice and rerank workloads on any OpenAI-compatible server."""
+"""Time the chat, choice, JSON and rerank workloads on any OpenAI-compatible server."""
 
 import argparse
 import asyncio

@@ -55,11 +55,13 @@ def run(options: argparse.Namespace) -> None:
 
 
 async def _print_completion(settings: Settings, request: CompletionRequest) -> None:
+    from backends.local.loading import LocalLoader
+    from backends.sandbox import Sandbox
     from gateway.chat.model import LanguageModel
     from gateway.chat.service import complete
     from gateway.loading import load_models
 
-    with closing(load_models(settings)) as registry:
+    with closing(load_models(settings, LocalLoader(Sandbox()))) as registry:
         _, model = registry.pick(LanguageModel, "model")
         async with aclosing((await complete(model, request)).stream()) as deltas:
             async for delta in deltas:

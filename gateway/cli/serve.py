@@ -23,13 +23,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-model-len", metavar="TOKENS", help="a context shorter than the model's own")
     add("--chat-template", metavar="FILE", help="a Jinja chat template, or a file that holds one")
     add("--cache-tokens", metavar="TOKENS", help="the size of each language model's cache")
+    add("--jump-forward", action=argparse.BooleanOptionalAction, help="skip forced tokens (on)")
+    add("--reasoning-start", metavar="TEXT", help="the marker that opens a thought")
+    add("--reasoning-end", metavar="TEXT", help="the marker that closes a thought")
+    add("--reasoning-closing", metavar="TEXT", help="what ends a thought when its budget is spent")
+    add("--reasoning-grace", metavar="SHARE", help="how far past its budget a line may run (0.1)")
 
 
 def run(options: argparse.Namespace) -> None:
     settings = read_settings(vars(options), options.config)
     # The port is claimed first, so that a taken one is reported before any model loads.
     with Listener(settings.host, settings.port) as listener:
+        from backends.local.loading import LocalLoader
+        from backends.sandbox import Sandbox
         from gateway.http.server import serve
         from gateway.loading import load_models
 
-        serve(load_models(settings), listener)
+        sandbox = Sandbox()
+        registry = load_models(settings, LocalLoader(sandbox))
+        sandbox.warm_up()
+        serve(registry, listener)

@@ -4,15 +4,14 @@ import logging
 import math
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
-from gateway.chat.answer import Delta
 from gateway.chat.formats import ReplyFormat
 from gateway.chat.reply import Reply
+from gateway.chat.turn import Delta
 from gateway.http.errors import as_logitgate_error
 from schemas.errors import LogitgateError
 from schemas.generation import ReplyChoice, StreamOptions
@@ -45,13 +44,9 @@ class EventStream:
                 yield self._choice_event(opener)
             async with aclosing(self._reply.stream()) as deltas:
                 async for delta in deltas:
-                    if delta.text or delta.tokens:
-                        text = Delta(delta.index, delta.text, delta.tokens)
-                        yield self._choice_event(self._shape.piece(text))
                     if delta.finish_reason:
                         self._unfinished.remove(delta.index)
-                        finish = replace(delta, text="", tokens=())
-                        yield self._choice_event(self._shape.piece(finish))
+                    yield self._choice_event(self._shape.piece(delta))
             if self._options.include_usage:
                 yield _event(self._shape.chunk(None, self._reply.usage()))
         except Exception as error:

@@ -5,11 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backends.base import Branch, Generation, Sampling
+from backends.base import Branch, Generation, Grammar, Sampling
 from backends.local import sampling
-from gateway.chat.choices import choice_grammar
+from gateway.constraints.compiler import choice_ebnf
 from schemas.errors import BackendError, UnavailableError
-from tests.support.engines import drain, ids_of, is_idle, run_together, spied
+from tests.support.engines import drain, ids_of, is_idle, run_together, spied, tokens_of
+from tests.support.grammars import Language
 from tests.support.models import END, SMOLLM, byte_vocabulary, load_backend, save_tiny
 
 GREEDY = Sampling(temperature=0)
@@ -22,7 +23,7 @@ def runner(loader, tmp_path_factory):
 
 
 def guided(options, seed=0, max_tokens=200):
-    grammar = choice_grammar(options)
+    grammar = Grammar(choice_ebnf(options))
     return Generation([1, 2], max_tokens, Sampling(seed, temperature=50), STOPS, grammar=grammar)
 
 
@@ -50,18 +51,77 @@ def test_any_text_is_a_literal_choice(loader, runner, options):
     assert text_of(chunks) in options
 
 
-async def test_a_whole_choice_needs_no_step_for_its_stop_token(loader, runner):
+async def run_grammar(loader, runner, ebnf, max_tokens=200, **fields):
     backend, spy = spied(loader, runner)
-    (chunks,) = await run_together(loader, backend, [guided(["zq"], max_tokens=2)])
-    assert (text_of(chunks), chunks[-1].finish_reason, len(spy.batches)) == ("zq", "stop", 2)
+    generation = Generation([1, 2], max_tokens, GREEDY, STOPS, grammar=Grammar(ebnf), **fields)
+    chunks = await drain(await backend.generate(generation))
+    return chunks, [batch.size for batch in spy.batches]
+
+
+@pytest.mark.parametrize(
+    ("ebnf", "passes"),
+    [
+        ('root ::= "zq"', []),
+        ('root ::= "alpha" | "omega"', [2]),
+        ('root ::= "key: " [ab] ", other: " [ab] "}"', [2 + 5, 1 + 9]),
+        ('root ::= "晴" ("é" | "è") "雨"', [2 + 3, 1]),
+    ],
+)
+async def test_forced_text_costs_no_pass_of_its_own(loader, runner, ebnf, passes):
+    chunks, sizes = await run_grammar(loader, runner, ebnf)
+    assert (sizes, chunks[-1].finish_reason) == (passes, "stop")
+    assert text_of(chunks) in Language(ebnf)
+
+
+async def test_a_jump_stops_where_a_longer_token_could_follow(loader, runner):
+    _, sizes = await run_grammar(loader, runner, 'root ::= "a no" [tw]')
+    assert sizes[0] == 2 + 2, "`not` is a token, so the model writes `no` itself"
+    _, sizes = await run_grammar(loader, runner, 'root ::= "a no" [vw]')
+    assert sizes == [2 + 4]
+
+
+async def test_a_jump_respects_max_tokens(loader, runner):
+    chunks, _ = await run_grammar(loader, runner, 'root ::= "abcdef"', max_tokens=4)
+    assert (text_of(chunks), chunks[-1].finish_reason) == ("abcd", "length")
+
+
+@pytest.mark.parametrize("step_reads", [256, 3])
+async def test_forced_tokens_get_their_real_logprobs(loader, runner, step_reads):
+    grammar = Grammar('root ::= "key: " [ab] ", other: " [ab] "}"')
+    backend, spy = spied(loader, runner, step_reads=step_reads)
+    generation = Generation([1, 2], 50, GREEDY, STOPS, grammar=grammar, alternatives=2)
+    chunks = await drain(await backend.generate(generation))
+    assert step_reads == 3 or len(spy.batches) == 3
+    (expected,) = await backend.score([Branch([1, 2], [ids_of(chunks)])])
+    logprobs = [token.logprob for token in tokens_of(chunks)]
+    assert logprobs == pytest.approx(expected.logprobs[0], abs=1e-4)
+    assert (len(logprobs), chunks[-1].finish_reason) == (17, "stop")
+
+
+async def test_a_reply_is_the_same_in_one_call_or_two(loader, runner):
+    backend, _ = spied(loader, runner)
+    sampling = Sampling(seed=5, temperature=0.7, frequency_penalty=2)
+    whole = ids_of(await drain(await backend.generate(Generation([1, 2], 40, sampling))))
+    rest = Generation([1, 2, *whole[:15]], 25, sampling, replied=15)
+    assert ids_of(await drain(await backend.generate(rest))) == whole[15:]
+
+
+async def test_a_grammar_with_slow_masks_fails_alone(loader, runner, monkeypatch):
+    backend, _ = spied(loader, runner)
+    slow = await backend.generate(guided(["ab", "cd"]))
+    monkeypatch.setattr("backends.local.grammar.MAX_MASK_SECONDS", -1)
+    free = await backend.generate(Generation([1, 2], 5))
+    failed, chunks = await asyncio.gather(drain(slow), drain(free), return_exceptions=True)
+    assert "too ambiguous" in str(failed)
+    assert len(ids_of(chunks)) == 5
 
 
 async def test_guided_and_free_requests_share_a_batch(loader, runner):
     free = Generation([1, 2], 6, Sampling(seed=3))
     backend, spy = spied(loader, runner)
-    mixed = await run_together(loader, backend, [guided(["zq"]), free])
+    mixed = await run_together(loader, backend, [guided(["zq", "qz"]), free])
     assert len(spy.batches) == 6
-    assert text_of(mixed[0]) == "zq"
+    assert text_of(mixed[0]) in ("zq", "qz")
     assert ids_of(mixed[1]) == ids_of(await drain(await backend.generate(free)))
 
 

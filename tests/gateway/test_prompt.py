@@ -8,6 +8,7 @@ from transformers import GenerationConfig, LlamaTokenizer, PreTrainedTokenizerFa
 from backends.base import Sampling
 from gateway.chat.model import default_sampling, stop_tokens
 from gateway.chat.service import chat
+from gateway.chat.template import read_template
 from schemas.chat import ChatRequest
 from schemas.errors import InvalidRequestError
 from tests.support.scripted import language_model
@@ -75,13 +76,13 @@ async def test_the_space_a_template_puts_before_replies_is_not_content(sentencep
     model.backend.script = sentencepiece.convert_tokens_to_ids(["▁no", "▁no"])
     (answer,) = await (await chat(model, request(guided_choice=["no no"]))).collect()
     assert answer.text == "no no"
-    assert model.backend.generations[0].grammar.ebnf == 'root ::= " no no"'
+    assert model.backend.generations[0].grammar.ebnf.startswith('root ::= " " given-root')
 
 
 def test_options_are_spelled_exactly(sentencepiece):
-    replies = language_model(sentencepiece).prompter.replies(["no", " no"], in_turn=True)
-    spelled = [sentencepiece.convert_ids_to_tokens(tokens) for tokens in replies]
-    assert spelled == [["no", "</s>"], ["▁no", "</s>"]]
+    spell = language_model(sentencepiece).vocabulary.spell
+    spelled = [sentencepiece.convert_ids_to_tokens(spell(text)) for text in ("no", " no")]
+    assert spelled == [["no"], ["▁no"]]
 
 
 def test_a_word_level_tokenizer_keeps_its_spaces():
@@ -96,14 +97,15 @@ def test_a_word_level_tokenizer_keeps_its_spaces():
 def test_the_templates_end_of_turn_stops_a_reply_even_if_no_config_names_it(tokenizer):
     base = copy.deepcopy(tokenizer)
     base.eos_token = "<|endoftext|>"
-    assert stop_tokens(GenerationConfig(eos_token_id=[7]), base) == {0, 2, 7}
+    assert stop_tokens(GenerationConfig(eos_token_id=[7]), base, read_template(base)) == {0, 2, 7}
 
 
 async def test_the_generation_config_gives_the_defaults(tokenizer):
     config = GenerationConfig(do_sample=True, temperature=0.6, top_k=20, top_p=0.9)
     model = language_model(tokenizer, defaults=default_sampling(config))
-    await chat(model, request())
-    await chat(model, request(top_k=0, temperature=0, min_p=0.1, presence_penalty=1))
+    await (await chat(model, request())).collect()
+    given = request(top_k=0, temperature=0, min_p=0.1, presence_penalty=1)
+    await (await chat(model, given)).collect()
     unset, given = (generation.sampling for generation in model.backend.generations)
     assert unset == Sampling(unset.seed, temperature=0.6, top_k=20, top_p=0.9)
     assert given == Sampling(given.seed, temperature=0, top_p=0.9, min_p=0.1, presence_penalty=1)

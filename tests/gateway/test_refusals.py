@@ -7,6 +7,7 @@ from tests.support.models import MINILM
 from tests.support.servers import user
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
 SCORED = {"guided_choice": ["a", "b"], "choice_logprobs": True}
 
 
@@ -23,12 +24,31 @@ def refusal(response, status=400):
     [
         ({"temprature": 1}, "temprature", "did you mean `temperature`"),
         ({"guided_choices": ["a"]}, "guided_choices", "did you mean `guided_choice`"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "`guided_choice`"),
-        ({"guided_regex": "a+"}, "guided_regex", "can't honour"),
-        ({"tools": [{"type": "function"}]}, "tools", "can't honour"),
-        ({"tool_choice": "required"}, "tool_choice", "can't honour"),
-        ({"reasoning_effort": "low"}, "reasoning_effort", "can't honour"),
-        ({"stream_options": {"with_usage": True}}, "stream_options.with_usage", "`include_usage`"),
+        (
+            {"stream_options": {"include_usages": True}},
+            "stream_options.include_usages",
+            "`include_usage`",
+        ),
+        ({"functions": [{"name": "f"}]}, "functions", "nearest supported field is `tools`"),
+        ({"guided_regex": "a+", "guided_choice": ["a"]}, "guided_regex", "conflicts with"),
+        ({"guided_regex": r"(a)\1"}, "guided_regex", "back-reference"),
+        ({"regex": "("}, "regex", "can't be read"),
+        ({"grammar": "root ::= nothing"}, "grammar", "nothing"),
+        ({"grammar": 'root ::= "a" root'}, "grammar", "can't end"),
+        ({"grammar": 'root ::= "ab"{900000}'}, "grammar", "can't end"),
+        ({"guided_json": {"enum": []}}, "guided_json", "no value satisfies `enum`"),
+        ({"guided_json": {"type": "strin"}}, "guided_json", "#/type"),
+        ({"guided_json": "[" * 100 + "]" * 100}, "guided_json", "64 levels"),
+        ({"guided_json": {"title": "a" * 300_000}}, "guided_json", "262144 characters"),
+        ({"guided_json": {}, "stop": "}"}, "stop", "would cut"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "needed"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function", "required"),
+        ({"tools": [TOOL, TOOL]}, "tools", "same name"),
+        ({"tool_choice": "required"}, "tool_choice", "isn't in `tools`"),
+        ({"tools": [TOOL], "tool_choice": "required", "regex": "a"}, "tool_choice", "`regex`"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort", "'minimal'"),
+        ({"reasoning_budget": 1, "thinking_token_budget": 2}, "thinking_token_budget", "twice"),
+        ({"guided_choice": ["a\x04"]}, "guided_choice", "can't spell"),
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"max_tokens": 0}, "max_tokens", "at least 1"),
         ({"max_tokens": 2, "min_tokens": 3}, "min_tokens", "must not exceed"),

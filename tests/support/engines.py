@@ -30,7 +30,8 @@ def spied(loader, runner, *, capacity=None, step_tokens=512, step_reads=256, run
     """A backend over the runner with an empty cache, and the spy on it."""
     spy = SpyRunner(runner, capacity)
     engine = LanguageEngine(spy, Limits(step_tokens, step_reads, running))
-    return LocalLanguageModel(engine, loader.worker("cpu"), byte_vocabulary(), spy.capacity), spy
+    worker = loader.worker("cpu")
+    return LocalLanguageModel(engine, worker, byte_vocabulary(), loader.sandbox, spy.capacity), spy
 
 
 @asynccontextmanager

@@ -1,5 +1,7 @@
 """The real models that tests download, and tiny random ones of real architectures."""
 
+import re
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -76,7 +78,13 @@ def save_tiny(folder, family, auto_class=AutoModelForCausalLM, **changes):
 def byte_vocabulary(size=VOCABULARY_SIZE):
     spellings = [bytes([byte]) for byte in range(256)] + [b"<end>", b"yes", b" please", b"not"]
     spellings += [b""] * (size - len(spellings))
-    return Vocabulary(tuple(spellings), frozenset({END}), frozenset({END}))
+    return Vocabulary(tuple(spellings), frozenset({END}), frozenset({END}), _encode)
+
+
+def _encode(text):
+    words = {b"yes": 257, b" please": 258, b"not": 259}
+    pieces = re.findall(b"yes| please|not|.", text.encode(), re.DOTALL)
+    return [words.get(piece, piece[0]) for piece in pieces]
 
 
 def load_backend(loader, source, **options):

@@ -4,8 +4,9 @@ import asyncio
 
 from backends.base import Chunk, Sampling, Token
 from backends.vocabulary import read_vocabulary
-from gateway.chat.model import LanguageModel
-from gateway.chat.prompt import Prompter
+from gateway.chat.model import assemble
+from gateway.chat.template import read_template
+from schemas.config import ModelOptions
 
 
 class ScriptedBackend:
@@ -14,8 +15,11 @@ class ScriptedBackend:
     context_length = 256
 
     def __init__(self):
-        self.script = []
+        self.script = [100]
         self.generations = []
+
+    async def prepare(self, grammar):
+        pass
 
     async def generate(self, generation):
         self.generations.append(generation)
@@ -35,8 +39,13 @@ class ScriptedBackend:
         return False
 
 
-def language_model(tokenizer, backend=None, defaults=None):
-    backend = backend or ScriptedBackend()
-    vocabulary = read_vocabulary(tokenizer, len(tokenizer), frozenset({tokenizer.eos_token_id}))
-    prompter = Prompter(tokenizer, vocabulary, backend.context_length)
-    return LanguageModel(backend, prompter, vocabulary, defaults or Sampling())
+def language_model(tokenizer, backend=None, defaults=None, sandbox=None, **options):
+    template = read_template(tokenizer)
+    vocabulary = vocabulary_of(tokenizer)
+    backend, defaults = backend or ScriptedBackend(), defaults or Sampling()
+    options = ModelOptions(**options)
+    return assemble(backend, tokenizer, template, vocabulary, defaults, sandbox, options)
+
+
+def vocabulary_of(tokenizer):
+    return read_vocabulary(tokenizer, len(tokenizer), frozenset({tokenizer.eos_token_id}))

@@ -3,24 +3,34 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backends.base import Chunk, Token
+from backends.base import Token
 from backends.vocabulary import Vocabulary
-from gateway.chat.answer import Answer, TextRules
+from gateway.chat.reader import TextReader, TextRules
+from gateway.chat.turn import Delta
 
 
 def deltas_of(pieces, **rules):
-    """Feeds one token for each piece of bytes."""
-    answer = Answer(0, TextRules(Vocabulary(tuple(pieces), frozenset(), frozenset()), **rules))
+    """Feeds one token for each piece of bytes. A marker shows as the finish reason."""
+    vocabulary = Vocabulary(tuple(pieces), frozenset(), frozenset(), None)
+    reader = TextReader(TextRules(vocabulary, **rules))
     deltas = []
     for token in range(len(pieces)):
-        finish_reason = "length" if token == len(pieces) - 1 else None
-        deltas.append(answer.feed(Chunk([Token(token, -1.0)], 0, finish_reason)))
-        if deltas[-1].finish_reason:
-            break
-    return deltas
+        text = reader.feed(Token(token, -1.0))
+        if reader.has_ended or token == len(pieces) - 1:
+            ending = reader.marker or ("stop" if reader.has_ended else "length")
+            text += reader.flush()
+            return [*deltas, Delta(0, text, reader.take_tokens(), finish_reason=ending)]
+        deltas.append(Delta(0, text, reader.take_tokens()))
+    raise AssertionError("there were no pieces")
+
+
+def split(text, cuts):
+    data = text.encode()
+    edges = [0, *sorted(cut for cut in cuts if cut < len(data)), len(data)]
+    return [data[start:end] for start, end in pairwise(edges)], edges
 
 
 def outcome(deltas):
@@ -37,9 +47,7 @@ def test_the_text_ends_before_the_first_stop_however_it_is_split(text, stops, cu
     for end in range(len(text), 0, -1):
         if found := [stop for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(map(len, found))], "stop"
-    data = text.encode()
-    edges = [0, *sorted(cut for cut in cuts if cut < len(data)), len(data)]
-    pieces = [data[start:end] for start, end in pairwise(edges)]
+    pieces, edges = split(text, cuts)
 
     deltas = deltas_of(pieces, stop_strings=stops)
 
@@ -74,3 +82,26 @@ def test_a_character_cut_by_the_limit_is_dropped():
 
 def test_only_the_templates_own_space_is_removed():
     assert outcome(deltas_of([b"", b"  a", b" b"], prefix=" "))[0] == " a b"
+
+
+FRAGMENTS = ["<think>", "</think>", "<tool_call>", "<", "</th", "<tool", "\n", " ", "a", "6", "🦩"]
+
+
+@settings(max_examples=400)
+@given(
+    fragments=st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12),
+    cuts=st.sets(st.integers(1, 80), max_size=30),
+    rules=st.fixed_dictionaries(
+        {
+            "markers": st.sampled_from([[], ["<tool_call>"], ["</think>", "<tool_call>"]]),
+            "erased": st.sampled_from([[], ["<think>"]]),
+            "stop_strings": st.sampled_from([[], ["6"], ["\n\n", "a<"]]),
+            "trims_start": st.booleans(),
+        }
+    ),
+)
+def test_markers_are_found_however_the_text_is_split(fragments, cuts, rules):
+    text = "".join(fragments)
+    whole = outcome(deltas_of([text.encode()], **rules))
+    assert outcome(deltas_of(split(text, cuts)[0], **rules)) == whole
+    assert not any(marker in whole[0] for marker in [*rules["markers"], *rules["erased"]])

@@ -1,0 +1,91 @@
+"""One reply as it grows. A thought, an answer and tool calls are successive backend calls."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from backends.base import Chunk
+from gateway.chat.plan import Plan
+from gateway.chat.reader import PlacedToken
+from schemas.generation import ChoiceLogprob, FinishReason
+from schemas.tools import ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """A piece of the reply numbered `index`, or all of it."""
+
+    index: int
+    text: str = ""
+    tokens: Sequence[PlacedToken] = ()
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    finish_reason: FinishReason | None = None
+    choice_logprobs: list[ChoiceLogprob] | None = None
+
+
+class Turn:
+    def __init__(self, index: int, plan: Plan, seed: int, send: Callable[[Delta], None]) -> None:
+        self.plan = plan
+        self.sampling = replace(plan.generation.sampling, seed=seed)
+        self.context = list(plan.generation.prompt)
+        self.produced = 0
+        """What counts towards `max_tokens`: all but the tokens that we put around a thought."""
+        self.reasoning_tokens = 0
+        self.cached_tokens: int | None = None
+        self._index = index
+        self._send = send
+
+    @property
+    def room(self) -> int:
+        in_context = self.plan.model.backend.context_length - len(self.context)
+        return min(self.plan.generation.max_tokens - self.produced, in_context)
+
+    def emit(self, **parts: Any) -> None:
+        if any(parts.values()):
+            self._send(Delta(self._index, **parts))
+
+    async def generate(
+        self, limit: int | None = None, **changes: Any
+    ) -> AsyncGenerator[Chunk, None]:
+        """Goes on from the context. The caller decides which of the tokens to `keep`."""
+        first = self.plan.generation
+        max_tokens = self.room if limit is None else min(limit, self.room)
+        if max_tokens < 1:
+            return _nothing()
+        generation = replace(
+            first,
+            prompt=list(self.context),
+            replied=len(self.context) - len(first.prompt),
+            max_tokens=max_tokens,
+            sampling=self.sampling,
+            **changes,
+        )
+        return await self.plan.model.backend.generate(generation)
+
+    def note_cache_hit(self, cached_tokens: int) -> None:
+        """Only the first call tells: the later ones find the prompt that it computed."""
+        if self.cached_tokens is None:
+            self.cached_tokens = min(cached_tokens, len(self.plan.generation.prompt))
+
+    def keep(self, token: int) -> None:
+        self.context.append(token)
+        self.produced += 1
+
+    def take_back(self, byte_count: int) -> int:
+        """Removes the context's last bytes, and returns how many tokens lay wholly within them."""
+        vocabulary = self.plan.model.vocabulary
+        removed, whole = b"", 0
+        # A token may also hold text that stays, or the end of a character that began before it.
+        while len(self.context) > len(self.plan.generation.prompt) and (
+            len(removed) < byte_count or (removed[:1] and removed[0] & 0xC0 == 0x80)
+        ):
+            removed = vocabulary.spellings[self.context.pop()] + removed
+            whole += len(removed) <= byte_count
+        if stays := removed[: max(0, len(removed) - byte_count)].decode(errors="ignore"):
+            self.context += vocabulary.spell(stays) or []
+        return whole
+
+
+async def _nothing() -> AsyncGenerator[Chunk, None]:
+    yield Chunk([], 0, "length")

@@ -1,0 +1,84 @@
+"""A model's constraints as grammars, written in the sandbox and cached."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from cachetools import LRUCache, cached
+
+from backends.base import Grammar
+from backends.sandbox import Sandbox
+from gateway.constraints.ebnf import Rules, UnenforceableError, literal
+from gateway.constraints.json_grammar import schema_rule
+from gateway.constraints.regex import parse
+from gateway.constraints.texts import Spelling, Text, text_rule
+from gateway.constraints.validation import validator
+from schemas.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+_CACHE_CHARACTERS = 16 * 2**20
+# The name `root`, or else a literal, a class or a comment, in which it would be no name.
+_ROOT = re.compile(r"""("(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*)|(?<![\w.-])root(?![\w.-])""")
+
+
+@dataclass(frozen=True)
+class _Written:
+    ebnf: str
+    size: int
+
+
+class ConstraintCompiler:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        cache: LRUCache[object, _Written] = LRUCache(_CACHE_CHARACTERS, lambda entry: entry.size)
+        self._cached = cached(cache, condition=threading.Condition())(self._write)
+
+    async def grammar(self, write: Callable[[Any], str], source: Any, param: str) -> Grammar:
+        """`source` is JSON data, which `write` turns into EBNF."""
+        try:
+            written = await self._sandbox.offload(self._cached, write, json.dumps(source))
+        except (UnenforceableError, InvalidRequestError) as error:
+            raise InvalidRequestError(f"`{param}`: {error}", param=param) from error
+        return Grammar(written.ebnf)
+
+    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """For validation, whose cost a schema controls too."""
+        return await self._sandbox.offload(self._sandbox.call, function, *arguments)
+
+    def _write(self, write: Callable[[Any], str], source: str) -> _Written:
+        ebnf = self._sandbox.call(write, json.loads(source))
+        return _Written(ebnf, len(ebnf) + len(source))
+
+
+def choice_ebnf(options: Sequence[str]) -> str:
+    return f"root ::= {' | '.join(map(literal, dict.fromkeys(options)))}"
+
+
+def regex_ebnf(pattern: str) -> str:
+    rules = Rules()
+    try:
+        rule = text_rule(rules, Text((parse(pattern, whole=True),)), Spelling())
+    except UnenforceableError as error:
+        raise UnenforceableError(f"the expression can't be enforced: {error}") from error
+    if rule is None:
+        raise UnenforceableError("no text matches the expression")
+    return rules.text(rule)
+
+
+def schema_ebnf(schema: Any) -> str:
+    rules = Rules()
+    validator(schema)
+    return rules.text(schema_rule(rules, schema))
+
+
+def with_prefix_and_others(grammar: Grammar, prefix: str, others: Sequence[str]) -> Grammar:
+    """The grammar's texts after `prefix`, and the `others` as they are."""
+    if not prefix and not others:
+        return grammar
+    renamed = _ROOT.sub(lambda found: found[1] or "given-root", grammar.ebnf)
+    options = [f"{literal(prefix)} given-root", *map(literal, others)]
+    return Grammar(f"root ::= {' | '.join(options)}\n{renamed}")

@@ -1,0 +1,190 @@
+"""Reads a JSON Schema of any draft into one small dialect.
+
+Annotations are dropped and references are resolved. `oneOf`, `if` and the dependency keywords
+become `allOf`, `anyOf` and `not`. A keyword that no grammar can enforce is refused here.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import unquote
+
+import jsonschema_rs
+
+from gateway.constraints.ebnf import UnenforceableError
+from gateway.constraints.string_formats import STRING_FORMATS
+
+_DEFINITIONS = "urn:definitions"
+_COPIED = frozenset(
+    {
+        *("type", "enum", "required", "pattern", "multipleOf", "uniqueItems"),
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+        *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+    }
+)
+_UNENFORCEABLE = ("contains", "$dynamicRef", "$recursiveRef")
+_UNENFORCEABLE_UNLESS_TRUE = ("unevaluatedProperties", "unevaluatedItems")
+
+
+class Schema(dict[str, Any]):
+    """Compared by identity. `origin` names the keyword and the path that a user wrote."""
+
+    def __init__(self, keywords: dict[str, Any], path: str, origin: str = "") -> None:
+        super().__init__(keywords)
+        self.path = path
+        self.origin = origin
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def derive(self, **keywords: Any) -> "Schema":
+        return Schema(keywords, self.path, self.origin)
+
+    def negated(self) -> "Schema":
+        return self.derive(**{"not": self})
+
+    def refusal(self, keyword: str, reason: object) -> UnenforceableError:
+        return UnenforceableError(f"`{keyword}` at {self.path} can't be enforced: {reason}")
+
+
+class Document:
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._targets: dict[str, Schema] = {}
+        self._references: dict[str, str] = {}
+        self.root = self.target(self._reference("#", Schema({}, "#")))
+        names = {reference.rpartition("/")[2]: each for reference, each in self._targets.items()}
+        self._registry = jsonschema_rs.Registry([(_DEFINITIONS, {"$defs": names})])
+
+    def target(self, reference: str) -> Schema:
+        return self._targets[reference]
+
+    def accepted(self, values: Iterable[Any], schemas: Iterable[Schema]) -> list[Any]:
+        """The values that satisfy all the schemas."""
+        validator = jsonschema_rs.Draft202012Validator(
+            {"allOf": [True, *schemas]},
+            registry=self._registry,
+            validate_formats=True,
+            offline=True,
+        )
+        return [value for value in values if validator.is_valid(value)]
+
+    def _reference(self, pointer: str, user: Schema) -> str:
+        if pointer not in self._references:
+            self._references[pointer] = reference = self._new_reference()
+            self._targets[reference] = self._read(self._find(pointer, user), pointer)
+        return self._references[pointer]
+
+    def _new_reference(self) -> str:
+        reference = f"{_DEFINITIONS}#/$defs/{len(self._targets)}"
+        self._targets[reference] = Schema({}, "#")
+        return reference
+
+    def _shared(self, schema: Schema) -> Schema:
+        """A reference to a schema that is used twice, so that it isn't copied for validators."""
+        self._targets[reference := self._new_reference()] = schema
+        return schema.derive(**{"$ref": reference})
+
+    def _find(self, pointer: str, user: Schema) -> Any:
+        if pointer != "#" and not pointer.startswith("#/"):
+            raise user.refusal("$ref", "only pointers into this schema, from `#`, are followed")
+        found = self._source
+        for step in unquote(pointer).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            try:
+                found = found[int(key) if isinstance(found, list) else key]
+            except (LookupError, TypeError, ValueError):
+                raise user.refusal("$ref", f"there is nothing at {pointer}") from None
+        return found
+
+    def _read(self, source: Any, path: str) -> Schema:
+        if isinstance(source, bool):
+            return Schema({} if source else {"enum": []}, path)
+        if not isinstance(source, dict):
+            raise UnenforceableError(f"{path} is not a schema")
+        schema = Schema({key: source[key] for key in source if key in _COPIED}, path)
+        for keyword in source:
+            is_open = keyword in _UNENFORCEABLE_UNLESS_TRUE and source[keyword] in (True, {})
+            if keyword in _UNENFORCEABLE + _UNENFORCEABLE_UNLESS_TRUE and not is_open:
+                raise schema.refusal(keyword, "no grammar can express it")
+        _read_scalar_keywords(source, schema)
+        self._read_members(source, schema)
+        if "$ref" in source:
+            schema["$ref"] = self._reference(source["$ref"], schema)
+        if parts := self._read_logic(source, schema):
+            schema["allOf"] = parts
+        return schema
+
+    def _child(self, source: Any, parent: Schema, *steps: str | int) -> Schema:
+        for step in steps:
+            source = source[step]
+        escaped = (str(step).replace("~", "~0").replace("/", "~1") for step in steps)
+        return self._read(source, "/".join([parent.path, *escaped]))
+
+    def _children(self, source: Any, parent: Schema, keyword: str) -> list[Schema]:
+        places = range(len(source.get(keyword, ())))
+        return [self._child(source, parent, keyword, place) for place in places]
+
+    def _read_members(self, source: dict[str, Any], schema: Schema) -> None:
+        for keyword in source.keys() & {"properties", "patternProperties"}:
+            schema[keyword] = {k: self._child(source, schema, keyword, k) for k in source[keyword]}
+        for keyword in source.keys() & {"additionalProperties", "propertyNames"}:
+            schema[keyword] = self._child(source, schema, keyword)
+        is_old_tuple = isinstance(source.get("items"), list)
+        leading, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
+        if source.get(leading):
+            schema["prefixItems"] = self._children(source, schema, leading)
+        if rest in source:
+            schema["items"] = self._child(source, schema, rest)
+
+    def _read_logic(self, source: dict[str, Any], schema: Schema) -> list[Schema]:
+        def clause(origin: str, **keywords: Any) -> Schema:
+            return Schema(keywords, schema.path, origin)
+
+        def negation(origin: str, *options: Schema) -> Schema:
+            return clause(origin, anyOf=list(options)).negated()
+
+        parts = self._children(source, schema, "allOf")
+        if "const" in source:
+            parts.append(clause("const", enum=[source["const"]]))
+        if "anyOf" in source:
+            parts.append(clause("anyOf", anyOf=self._children(source, schema, "anyOf")))
+        if "not" in source:
+            parts.append(negation("not", self._child(source, schema, "not")))
+        if "oneOf" in source:
+            options = [self._shared(each) for each in self._children(source, schema, "oneOf")]
+            negations = [negation("oneOf", option) for option in options]
+            alone = [
+                clause("oneOf", allOf=[option, *negations[:at], *negations[at + 1 :]])
+                for at, option in enumerate(options)
+            ]
+            parts.append(clause("oneOf", anyOf=alone))
+        if "if" in source and source.keys() & {"then", "else"}:
+            test = self._shared(self._child(source, schema, "if"))
+            outcomes = {"then": [test], "else": [negation("if", test)]}
+            for keyword in source.keys() & outcomes:
+                outcomes[keyword].insert(0, self._child(source, schema, keyword))
+            parts.append(clause("if", anyOf=[clause("if", allOf=o) for o in outcomes.values()]))
+        for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+            for name, needs in source.get(keyword, {}).items():
+                if isinstance(needs, list):
+                    present = clause(keyword, required=[name, *needs])
+                else:
+                    consequence = self._child(source, schema, keyword, name)
+                    present = clause(keyword, required=[name], allOf=[consequence])
+                absent = clause(keyword, properties={name: clause(keyword, enum=[])})
+                parts.append(clause(keyword, anyOf=[absent, present]))
+        return parts
+
+
+def _read_scalar_keywords(source: dict[str, Any], schema: Schema) -> None:
+    if isinstance(source.get("type"), str):
+        schema["type"] = [source["type"]]
+    if source.get("format") in STRING_FORMATS:
+        schema["format"] = source["format"]
+    # Draft 4 marks an inclusive bound as exclusive with a flag.
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema.pop(bound)

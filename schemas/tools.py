@@ -1,0 +1,68 @@
+"""Tools in a request, and calls of them in messages and replies."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, Json
+from typing_extensions import TypedDict
+
+from schemas.constraints import JsonSchema
+from schemas.wire import Wire
+
+MAX_TOOLS = 128
+
+# No character of a name needs escaping in any model's format for calls.
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+
+class Function(Wire):
+    # Arguments are enforced whether or not a function is called strict.
+    harmless = frozenset({"strict"})
+
+    name: ToolName
+    description: str = ""
+    parameters: JsonSchema = {"type": "object", "properties": {}}
+
+
+class Tool(Wire):
+    harmless = frozenset({"cache_control"})
+
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Wire):
+    name: ToolName
+
+
+class NamedTool(Wire):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class PastFunctionCall(Wire):
+    harmless = frozenset({"parsed_arguments"})
+
+    name: ToolName
+    arguments: Json[dict[str, Any]] | dict[str, Any] | Literal[""] = ""
+
+
+class PastToolCall(Wire):
+    harmless = frozenset({"index"})
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: PastFunctionCall
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict, total=False):
+    """`index` is there only in a stream."""
+
+    index: int
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
