@@ -16,6 +16,9 @@ from backends.local.attention import (
     dense_attention,
 )
 
+# Keeps the memory for scores linear in a pair's length.
+_BLOCK_ROWS = 256
+
 
 def first_position(model: PreTrainedModel) -> int:
     """RoBERTa's family counts positions from just past its padding index."""
@@ -86,7 +89,11 @@ class FlatClassifier:
             raise NotFlatError("it has local attention")
         parts = (tensor.split_with_sizes(self._lengths, 1) for tensor in (query, key, value))
         return torch.cat(
-            [dense_attention(q, k, v, None, options) for q, k, v in zip(*parts, strict=True)]
+            [
+                dense_attention(block, keys, values, None, options)
+                for queries, keys, values in zip(*parts, strict=True)
+                for block in queries.split(_BLOCK_ROWS, 1)
+            ]
         )
 
     def _keep_first_tokens(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from backends.local.jobs import Decoding, Job, Scoring
 from backends.local.prefix_cache import PrefixCache
 from backends.local.runners.base import Runner
 from backends.local.sampling import pick
-from backends.local.scheduler import Limits, Scheduler
+from backends.local.scheduler import Limits, Scheduler, Step
 from backends.local.worker import Letter
 from schemas.errors import BackendError, LogitgateError
 
@@ -37,14 +37,16 @@ class LanguageEngine:
     def step(self) -> list[Letter]:
         step = self.scheduler.plan()
         try:
-            logits = self.runner.forward(step.batch).float()
-            if not logits.amax(-1).isfinite().all():
-                raise FloatingPointError("the logits are not finite")
+            return self._run(step)
         except Exception:
             logger.exception("A forward pass failed")
             self.scheduler.abandon(step)
             return [(job.mailbox, BackendError.failed_pass()) for job in step.members]
 
+    def _run(self, step: Step[Job]) -> list[Letter]:
+        logits = self.runner.forward(step.batch).float()
+        if not logits.amax(-1).isfinite().all():
+            raise FloatingPointError("the logits are not finite")
         readers = [(job, rows) for job, rows in step.members.items() if rows]
         scoring = {job: rows for job, rows in readers if isinstance(job, Scoring)}
         decoding = {job: rows for job, rows in readers if isinstance(job, Decoding)}

@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_left, bisect_right
+from typing import Literal
 
 import numpy as np
 import torch
@@ -49,7 +50,10 @@ class GrammarMask:
 
     def apply(self, logits: Tensor) -> None:
         bits = torch.from_numpy(self._bits).to(logits.device)
-        xgrammar.apply_token_bitmask_inplace(logits.unsqueeze(0), bits, vocab_size=len(logits))
+        # Its Triton kernel would need a C compiler on the machine.
+        backend: Literal["cpu", "torch_native"] = "cpu" if logits.is_cpu else "torch_native"
+        row = logits.unsqueeze(0)
+        xgrammar.apply_token_bitmask_inplace(row, bits, vocab_size=len(logits), backend=backend)
 
     def accept(self, token: int) -> None:
         if not self._matcher.accept_token(token):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, cast
 
@@ -92,8 +93,13 @@ def _kernel(group: int, key_size: int, value_size: int) -> Callable[..., None]:
                 for i in range(value_size):
                     result[row, head * group + member, i] = mixed[member, i]
 
-    compile_kernel = numba.njit(parallel=True, nogil=True, cache=True, fastmath=_FAST_MATH)
-    return cast(Callable[..., None], compile_kernel(attend))
+    # Without OpenMP, numba's own threads would fight torch's for the cores.
+    is_parallel = numba.threading_layer() == "omp"
+    attend.__qualname__ += f"_{is_parallel}"  # The cache on disk doesn't tell the two apart.
+    kernel = numba.njit(attend, parallel=is_parallel, nogil=True, fastmath=_FAST_MATH)
+    with suppress(RuntimeError):  # There may be no folder to write to.
+        kernel.enable_caching()
+    return cast(Callable[..., None], kernel)
 
 
 def share_threads() -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from schemas.errors import SetupError
 logger = logging.getLogger(__name__)
 
 _STEP_READS = 256
+_NATIVE_RUNNING = 16
 # Bounds the cache's bookkeeping, for models whose tokens take little or no memory.
 _MAX_CACHE_TOKENS = 2**20
 
@@ -105,7 +107,10 @@ def _language_engine(
     capacity = options.cache_tokens or min(
         devices.cache_capacity(device, choice.token_bytes, context_length), _MAX_CACHE_TOKENS
     )
-    limits = Limits(devices.tuning(device).step_tokens, _STEP_READS, choice.max_running)
+    limits = Limits(devices.tuning(device).step_tokens, _STEP_READS, running=_STEP_READS)
+    if not choice.shares_slots:
+        # Half is left for snapshots. Sequences run in turn, so more would add no throughput.
+        limits = replace(limits, running=_NATIVE_RUNNING, total_length=capacity // 2)
     return LanguageEngine(choice.build(model, capacity), limits)
 
 

@@ -12,6 +12,7 @@ Parent = int | str
 class _Node:
     parent: Parent
     token: int
+    children: int = 0
     pins: int = 0
     """The sequences that end here, plus the pinned children."""
 
@@ -48,17 +49,26 @@ class PrefixCache:
     def insert(self, parent: Parent, token: int) -> int:
         """Adds a token that isn't cached, and moves the caller's pin from `parent` onto it."""
         if len(self._nodes) == self.capacity:
-            self.forget(next(iter(self._evictable)))
+            self._forget(next(iter(self._evictable)))
         slot = self._forgotten.pop() if self._forgotten else len(self._nodes)
         self._nodes[slot] = _Node(parent, token, pins=1)
         self._children[parent, token] = slot
+        if isinstance(parent, int):
+            self._nodes[parent].children += 1
         return slot
 
-    def forget(self, slot: int) -> None:
-        """Frees an unpinned leaf."""
+    def prune(self, tip: Parent) -> None:
+        """Frees the path above `tip`, as far as nothing else uses or branches from it."""
+        while tip in self._evictable and not (node := self._nodes[int(tip)]).children:
+            self._forget(int(tip))
+            tip = node.parent
+
+    def _forget(self, slot: int) -> None:
         del self._evictable[slot]
         node = self._nodes.pop(slot)
         del self._children[node.parent, node.token]
+        if isinstance(node.parent, int):
+            self._nodes[node.parent].children -= 1
         self._forgotten.append(slot)
 
     def pin(self, tip: Parent) -> None:

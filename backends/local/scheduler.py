@@ -4,6 +4,7 @@ A sequence is the tokens known and the slots computed so far. Prefill, a chunk o
 hit, a decode step and recomputation after preemption are all one case: close the gap.
 """
 
+import math
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
@@ -68,6 +69,8 @@ class Limits:
     step_reads: int
     """Bounds the memory for logits."""
     running: int
+    total_length: float = math.inf
+    """Bounds the running sequences' lengths, for a runner that copies what they share."""
 
 
 class Scheduler(Generic[SequenceT]):
@@ -104,21 +107,30 @@ class Scheduler(Generic[SequenceT]):
                 self._preempt(next(reversed(self.running)))
         while self.waiting and self._has_room(step.batch):
             sequence = next(iter(self.waiting))
-            if len(self.running) >= self._limits.running or not self._advance(sequence, step):
+            if not self._may_admit(sequence) or not self._advance(sequence, step):
                 break
             del self.waiting[sequence]
             self.running[sequence] = None
         return step
 
     def abandon(self, step: Step[SequenceT]) -> None:
-        """Drops the sequences of a failed pass, and the slots that it should have filled."""
+        """Drops the sequences of a failed pass, and their slots: earlier ones may hold NaN too."""
+        tips = [sequence.tip for sequence in step.members]
         for sequence in step.members:
             self.remove(sequence)
-        for slot in reversed(step.batch.fresh):
-            self.cache.forget(slot)
+        for tip in [*reversed(step.batch.fresh), *tips]:
+            self.cache.prune(tip)
 
     def _has_room(self, batch: Batch) -> bool:
         return batch.size < self._limits.step_tokens and len(batch.reads) < self._limits.step_reads
+
+    def _may_admit(self, sequence: SequenceT) -> bool:
+        if not self.running:
+            return True
+        total_length = sum(len(each.tokens) for each in (*self.running, sequence))
+        return (
+            len(self.running) < self._limits.running and total_length <= self._limits.total_length
+        )
 
     def _advance(self, sequence: SequenceT, step: Step[SequenceT]) -> bool:
         """Adds the sequence's next tokens to the step, or returns False if the cache is full."""

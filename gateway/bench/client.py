@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx2
 
+from gateway.bench.extraction import example, right_fields
 from gateway.bench.workloads import Json, Workload
 from schemas.errors import SetupError, first_line
 
@@ -48,6 +49,15 @@ class Target:
         start = time.perf_counter()
         units = await run(workload.requests_each)
         return units / (time.perf_counter() - start)
+
+    async def extraction_accuracy(self, model: Json, examples: int) -> tuple[int, int]:
+        """The fields that were right, and how many there were."""
+        right = total = 0
+        for number in range(examples):
+            body, truth = example(number)
+            reply = await self._call("POST", "chat/completions", {"model": model["id"], **body})
+            right, total = right + right_fields(reply, truth), total + len(truth)
+        return right, total
 
     async def _call(self, method: str, route: str, body: Json | None = None) -> Any:
         url = f"{self._url}/v1/{route}"

@@ -3,9 +3,11 @@
 import argparse
 import asyncio
 import os
+import time
 from contextlib import aclosing
 from statistics import median
 
+from gateway.bench.client import Target
 from gateway.bench.workloads import CHAT_SAMPLING, CHAT_TOKENS, WORKLOADS, story_messages
 from schemas.errors import SetupError
 
@@ -19,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_positive, default=3, help="how often to time each workload (default: 3)")
     add("--api-key-env", metavar="VARIABLE", help="the environment variable with the server's key")
     add("--baseline", metavar="MODEL", help="also time transformers' own generate on this model")
+    add("--extraction", type=_positive, metavar="N", help="instead, score N JSON extractions")
 
 
 def _positive(text: str) -> int:
@@ -28,6 +31,9 @@ def _positive(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.extraction:
+        asyncio.run(_score_extraction(options))
+        return
     rates, failed = asyncio.run(_time_server(options))
     if options.baseline:
         from backends.local.baseline import time_stock_generate
@@ -41,14 +47,26 @@ def run(options: argparse.Namespace) -> None:
         raise SetupError(f"Failed: {', '.join(failed)}." if failed else "No workload ran.")
 
 
-async def _time_server(options: argparse.Namespace) -> tuple[dict[str, float], list[str]]:
-    from gateway.bench.client import Target
-
+def _target(options: argparse.Namespace) -> Target:
     key = os.environ.get(options.api_key_env) if options.api_key_env else None
     if options.api_key_env and not key:
         raise SetupError(f"--api-key-env: {options.api_key_env} is not set")
+    return Target(options.url, key)
+
+
+async def _score_extraction(options: argparse.Namespace) -> None:
+    async with aclosing(_target(options)) as target:
+        if (model := await target.find_model(WORKLOADS["json"], options.model)) is None:
+            raise SetupError("The server has no language model.")
+        start = time.perf_counter()
+        right, total = await target.extraction_accuracy(model, options.extraction)
+    seconds = (time.perf_counter() - start) / options.extraction
+    print(f"{right} of {total} fields right ({right / total:.1%}), {seconds:.2f} s a reply")
+
+
+async def _time_server(options: argparse.Namespace) -> tuple[dict[str, float], list[str]]:
     medians, failed = {}, []
-    async with aclosing(Target(options.url, key)) as target:
+    async with aclosing(_target(options)) as target:
         for name in options.workload:
             workload = WORKLOADS[name]
             wanted = options.rerank_model if workload.route == "rerank" else options.model

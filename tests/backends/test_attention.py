@@ -22,6 +22,7 @@ def reference(query, keys, values, softcap):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
 def test_both_attentions_equal_the_formula(loader, dtype, tolerance, softcap):
     torch.manual_seed(0)
+    loader.worker("cpu").call(kernels.share_threads)
     queries, keys, values = (torch.randn(*shape, 8).to(dtype) for shape in [(3, 4), *[(2, 90)] * 2])
     slots, bounds = np.random.default_rng(0).permutation(90), np.array([[0, 1], [1, 70], [60, 90]])
 

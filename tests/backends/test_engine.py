@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.base import Branch, Generation, Grammar, Sampling
-from backends.local import sampling
 from gateway.constraints.compiler import choice_ebnf
 from schemas.errors import BackendError, UnavailableError
 from tests.support.engines import drain, ids_of, is_idle, run_together, spied, tokens_of
@@ -174,7 +173,7 @@ async def test_a_failed_pass_poisons_nothing(loader, runner, fault, monkeypatch)
 
 async def test_when_the_engine_dies_no_request_hangs(loader, runner, monkeypatch):
     backend, _ = spied(loader, runner)
-    monkeypatch.delattr(sampling, "_draw")
+    monkeypatch.setattr(backend.engine.scheduler, "plan", None)
     for _ in range(2):
         with pytest.raises(UnavailableError):
             await drain(await backend.generate(Generation([1], 4)))
@@ -187,3 +186,38 @@ async def test_in_bfloat16_a_repeated_request_gets_the_same_reply(loader):
     first, second = [await drain(await backend.generate(generation)) for _ in range(2)]
     assert (first[0].cached_tokens, second[0].cached_tokens) == (0, 39)
     assert [chunk.tokens for chunk in first] == [chunk.tokens for chunk in second]
+
+
+async def test_nan_from_one_chunk_does_not_stay_in_a_shared_prefix(loader, runner, monkeypatch):
+    backend, _ = spied(loader, runner, step_tokens=8)
+    embeddings = runner._model.get_input_embeddings()
+    monkeypatch.setattr(embeddings.weight, "data", embeddings.weight.clone())
+    embeddings.weight[255] = torch.inf
+    with pytest.raises(BackendError):
+        await drain(await backend.generate(Generation([1, 2, 3, 255, *range(10, 30)], 1)))
+    assert len(ids_of(await drain(await backend.generate(Generation([1, 2, 3, 4], 2))))) == 2
+
+
+async def test_a_hybrid_model_recomputes_nothing_while_others_prefill(loader, tmp_path):
+    runner = load_backend(
+        loader, save_tiny(tmp_path, "qwen3_5_text"), cache_tokens=512
+    ).engine.runner
+    backend, spy = spied(loader, runner, step_tokens=32)
+    lengths = []
+    runner._model.register_forward_pre_hook(
+        lambda _, __, inputs: lengths.append(inputs["input_ids"].shape[1]), with_kwargs=True
+    )
+    generations = [Generation([5] * 200, 20, GREEDY), Generation([6] * 280, 1, GREEDY)]
+    await run_together(loader, backend, generations)
+    assert sum(lengths) == sum(batch.size for batch in spy.batches)
+
+
+async def test_a_hybrid_models_copies_of_a_prompt_stay_within_the_cache(loader, tmp_path):
+    backend = load_backend(loader, save_tiny(tmp_path, "qwen3_5_text"), cache_tokens=512)
+    runner, held = backend.engine.runner, []
+    runner._model.register_forward_pre_hook(
+        lambda *_: held.append(sum(each.length for each in runner._snapshots.values()))
+    )
+    generations = [Generation([5] * 100, 4, Sampling(seed, temperature=9)) for seed in range(16)]
+    await run_together(loader, backend, generations)
+    assert 200 < max(held) <= 512 + 100, "the snapshot in the making may exceed the bound"

@@ -143,3 +143,10 @@ async def test_a_prompt_of_many_attention_blocks(subject, loader):
     generation = Generation(prompt, 1, Sampling(temperature=0), alternatives=5)
     row = subject.logprobs(prompt)[-1]
     assert_same(await run_together(loader, backend, [generation]), [([int(row.argmax())], [row])])
+
+
+async def test_a_prompt_that_begins_another_in_the_same_step(subject, loader):
+    prompts = [PROMPTS[0], PROMPTS[0][:20]]
+    backend, _ = spied(loader, subject.runner)
+    expected = [subject.replies[0], subject.reply(prompts[1])]
+    assert_same(await run_together(loader, backend, map(greedy, prompts)), expected)

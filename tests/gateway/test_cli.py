@@ -146,3 +146,8 @@ def test_bench_sends_fresh_text(name):
 def test_bench_gives_no_credit_for_an_ignored_constraint():
     replies = [{"choices": [{"message": {"content": text}}]} for text in ("refund", "A refund.")]
     assert [WORKLOADS["choice"].count(reply) for reply in replies] == [1, 0]
+
+
+def test_bench_scores_an_extraction(server, capsys):
+    assert main(["bench", "--url", server.url, "--extraction", "2"]) == 0
+    assert re.match(r"([5-9]|10) of 10 fields right", capsys.readouterr().out)

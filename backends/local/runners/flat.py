@@ -98,6 +98,8 @@ def flat_layers(model: PreTrainedModel, context_length: int) -> list[LayerShape]
     for layer in stock_layers:
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise NotFlatError(f"its layers keep state in a {type(layer).__name__}")
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        raise NotFlatError("it scales attention by a token's place in the batch")
     threshold = long_rope_threshold(model.config)
     if threshold is not None and threshold < context_length:
         raise NotFlatError(f"its position encoding changes past {threshold} tokens")

@@ -19,7 +19,7 @@ from backends.local.runners.rope import long_rope_threshold
 from backends.local.scheduler import Batch, Span
 
 # Recurrent state costs memory however short its sequence is, so the count is bounded too.
-_MAX_SNAPSHOTS = 48
+_MAX_SNAPSHOTS = 32
 
 
 class Resumption(Enum):
@@ -58,10 +58,19 @@ class NativeRunner:
         for span in batch.spans:
             if span.start:
                 awaited[span.slots[span.start - 1]] -= 1
-            logits |= self._run(span, batch, awaited)
-        self._evict(spare=len(batch.spans))
+            for part in self._parts(span, batch):
+                logits |= self._run(part, batch, awaited)
+        self._evict(spare={span.slots[-1] for span in batch.spans})
         rows = [logits[slot] for slot in batch.reads]
         return torch.stack(rows) if rows else torch.empty(0, 1)
+
+    def _parts(self, span: Span, batch: Batch) -> list[Span]:
+        """Logits below LongRoPE's threshold come from a pass that stays below it."""
+        threshold = self._rope_threshold or len(span.slots)
+        below = span.slots[:threshold]
+        if len(span.slots) <= threshold or batch.reads.keys().isdisjoint(below[span.start :]):
+            return [span]
+        return [Span(span.tokens, below, span.start), Span(span.tokens, span.slots, threshold)]
 
     def _run(self, span: Span, batch: Batch, awaited: Counter[int]) -> dict[int, Tensor]:
         slots, end = span.slots, len(span.slots)
@@ -99,11 +108,9 @@ class NativeRunner:
             slot = span.slots[length - 1]
             if (snapshot := self._snapshots.get(slot)) is None:
                 continue
-            if snapshot.is_fork or awaited[slot]:
-                self._snapshots.move_to_end(slot)
-                return length, copy.deepcopy(snapshot.cache)
             # A decode step takes its cache. A new turn that starts here leaves it for others.
-            if len(span.slots) - length > 1:
+            if snapshot.is_fork or awaited[slot] or len(span.slots) - length > 1:
+                self._snapshots.move_to_end(slot)
                 return length, copy.deepcopy(snapshot.cache)
             return length, self._snapshots.pop(slot).cache
         return 0, None
@@ -120,10 +127,12 @@ class NativeRunner:
         output = self._model(input_ids=torch.tensor([tokens], device=self._model.device), **inputs)
         return output.logits[0, [position - end for position in wanted]], output.get("cache")
 
-    def _evict(self, spare: int) -> None:
-        """Drops the oldest snapshots, but not the last `spare`, which running sequences need."""
-        tokens = sum(snapshot.length for snapshot in self._snapshots.values())
-        while len(self._snapshots) > spare and (
-            tokens > self.capacity or len(self._snapshots) > _MAX_SNAPSHOTS
-        ):
-            tokens -= self._snapshots.popitem(last=False)[1].length
+    def _evict(self, spare: set[int]) -> None:
+        """Drops the oldest snapshots, but not those that running sequences will go on from."""
+        idle = [slot for slot in self._snapshots if slot not in spare]
+        tokens = sum(self._snapshots[slot].length for slot in idle)
+        # The newest stays in any case: it may be the fork that waiting sequences start from.
+        for dropped, slot in enumerate(idle[:-1]):
+            if tokens <= self.capacity // 2 and len(idle) - dropped <= _MAX_SNAPSHOTS:
+                break
+            tokens -= self._snapshots.pop(slot).length

@@ -22,7 +22,7 @@ from schemas.errors import SetupError
 class RunnerChoice:
     build: BuildRunner
     token_bytes: int
-    max_running: int
+    shares_slots: bool
 
 
 def choose_runner(
@@ -53,7 +53,7 @@ def _flat(model: PreTrainedModel, context_length: int, probes: list[Probe]) -> R
         for probe in probes:
             probe.check(build, model)
         elements = sum(layer.key_heads * (layer.key_size + layer.value_size) for layer in layers)
-        return RunnerChoice(build, elements * model.dtype.itemsize, max_running=256)
+        return RunnerChoice(build, elements * model.dtype.itemsize, shares_slots=True)
     model.set_attn_implementation(stock_attention)
     return None
 
@@ -63,8 +63,7 @@ def _native(model: PreTrainedModel, probe: Probe) -> RunnerChoice:
         with parity.attempt(f"It can't go on {resumption.value}", logging.DEBUG):
             build = partial(NativeRunner, resumption=resumption)
             probe.check(build, model)
-            # It runs sequences in turn, so more of them would add memory but no throughput.
-            return RunnerChoice(build, _native_token_bytes(model), max_running=16)
+            return RunnerChoice(build, _native_token_bytes(model), shares_slots=False)
     raise SetupError("it is not causal: its logits depend on the tokens that follow")
 
 

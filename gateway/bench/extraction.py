@@ -1,0 +1,50 @@
+"""A small extraction task with known answers, to see what a constraint does to accuracy."""
+
+import json
+import random
+
+from gateway.bench.workloads import Json
+
+_NAMES = "Ann Lee,Omar Haddad,Mei Tanaka,Luis Ortega,Priya Nair,Tom Becker,Zoe Martin,Ivan Petrov"
+_JOBS = "teacher,software engineer,nurse,pilot,truck driver,chef,architect,farmer"
+_CITIES = "Paris,Nairobi,New York,Osaka,Lima,Oslo,Cape Town,Toronto"
+_FORMS = (
+    "{name}, {age}, works as a {job} in {city} and has a {pet}.",
+    "In {city} lives a {age}-year-old {job} called {name}, who owns a {pet}.",
+    "{name} moved to {city} with a {pet} last year. Now {age}, {name} is a {job}.",
+)
+_PETS = ["cat", "dog", "parrot"]
+_FIELDS = {
+    "name": {"type": "string"},
+    "age": {"type": "integer"},
+    "job": {"type": "string"},
+    "city": {"type": "string"},
+    "pet": {"enum": _PETS},
+}
+_SCHEMA = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)}
+
+
+def example(number: int) -> tuple[Json, Json]:
+    """A request and its right answer. The same number gives the same example."""
+    source = random.Random(number)
+    name, job, city = (source.choice(words.split(",")) for words in (_NAMES, _JOBS, _CITIES))
+    age, pet = source.randint(19, 79), source.choice(_PETS)
+    truth = {"name": name, "age": age, "job": job, "city": city, "pet": pet}
+    text = source.choice(_FORMS).format(**truth)
+    prompt = f"{text}\n\nGive this person's {', '.join(_FIELDS)} as JSON."
+    shape = {"type": "json_schema", "json_schema": {"name": "person", "schema": _SCHEMA}}
+    messages = [{"role": "user", "content": prompt}]
+    return {
+        "messages": messages,
+        "temperature": 0,
+        "max_tokens": 120,
+        "response_format": shape,
+    }, truth
+
+
+def right_fields(reply: Json, truth: Json) -> int:
+    try:
+        answer = dict(json.loads(reply["choices"][0]["message"]["content"]))
+    except (TypeError, ValueError):
+        return 0
+    return sum(str(answer.get(key)).lower() == str(value).lower() for key, value in truth.items())
