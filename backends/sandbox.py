@@ -6,6 +6,7 @@ process and fails one request.
 
 import asyncio
 import multiprocessing
+import os
 import resource
 import signal
 import threading
@@ -24,7 +25,8 @@ T = TypeVar("T")
 
 MAX_SECONDS = 5.0
 MAX_BYTES = 2 * 2**30
-_PROCESSES = 4
+# They take cores from the engine. With two, one slow grammar holds up no other.
+_PROCESSES = max(2, (os.cpu_count() or 1) // 4)
 # Callers wait on threads of their own, so that they never fill the event loop's default pool.
 _THREADS = 64
 

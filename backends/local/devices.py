@@ -1,6 +1,8 @@
 """What to run on, in which precision, and how much of it to use."""
 
+import ctypes
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -38,6 +40,12 @@ def prepare_thread(device: torch.device) -> None:
     # new shape at nearly every step, so those would grow to a gigabyte and save no time.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+
+
+def return_freed_memory() -> None:
+    """Packing frees hundreds of megabytes in pieces, which glibc would keep."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def choose_device(name: str) -> torch.device:

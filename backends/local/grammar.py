@@ -12,8 +12,10 @@ from torch import Tensor
 from backends.vocabulary import Vocabulary
 from schemas.errors import BackendError, InvalidRequestError
 
-# Masks are computed between steps, so every other request waits for them.
-MAX_MASK_SECONDS = 0.25
+# Masks are computed between steps, so every other request waits for them. Each earns the time to
+# try about every token once, and a reply may overdraw that by a little.
+MASK_SECONDS_PER_TOKEN = 6e-7
+MASK_OVERDRAFT_SECONDS = 0.5
 
 
 class TokenIndex:
@@ -41,6 +43,7 @@ class GrammarMask:
         self._matcher = xgrammar.GrammarMatcher(grammar)
         self._index = index
         self._bits = np.empty_like(index.stop_bits)
+        self._overdraft = 0.0
         self._refresh()
 
     @property
@@ -87,7 +90,9 @@ class GrammarMask:
     def _refresh(self) -> None:
         start = time.thread_time()
         self._matcher.fill_next_token_bitmask(self._bits)
-        if time.thread_time() - start > MAX_MASK_SECONDS:
+        earned = MASK_SECONDS_PER_TOKEN * len(self._index.vocabulary)
+        self._overdraft = max(0, self._overdraft + time.thread_time() - start - earned)
+        if self._overdraft > MASK_OVERDRAFT_SECONDS:
             raise InvalidRequestError("The grammar is too ambiguous: its masks take too long.")
         if not self._bits.any():
             raise InvalidRequestError("This model has no tokens that spell the required text.")

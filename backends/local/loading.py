@@ -104,6 +104,7 @@ def _language_engine(
     load: Load, device: torch.device, context_length: int, options: ModelOptions
 ) -> LanguageEngine:
     model, choice = choose_runner(load, context_length)
+    devices.return_freed_memory()
     capacity = options.cache_tokens or min(
         devices.cache_capacity(device, choice.token_bytes, context_length), _MAX_CACHE_TOKENS
     )
