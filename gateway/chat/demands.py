@@ -8,6 +8,7 @@ from gateway.chat.model import LanguageModel
 from gateway.chat.plan import CallPlan, ScoringPlan
 from gateway.constraints.compiler import (
     choice_ebnf,
+    from_gbnf,
     regex_ebnf,
     schema_ebnf,
     with_prefix_and_others,
@@ -30,7 +31,7 @@ async def answer_grammar(
         _check_spelling(model, constraint)
         grammar = Grammar(choice_ebnf(constraint.source))
     elif constraint.kind == "grammar":
-        grammar = Grammar(constraint.source)
+        grammar = Grammar(from_gbnf(constraint.source))
     else:
         write = regex_ebnf if constraint.kind == "regex" else schema_ebnf
         grammar = await model.constraints.grammar(write, constraint.source, constraint.param)
@@ -48,7 +49,7 @@ async def call_plan(model: LanguageModel, request: ChatRequest) -> CallPlan | No
     is_parallel = request.parallel_tool_calls and isinstance(request.tool_choice, str)
     source = NATIVE_FORMATS.index(shape), parameters, is_parallel
     grammar = await model.constraints.grammar(calls_ebnf, source, "tools")
-    # Within constrained text, the bare marker could be part of a string.
+    # Constrained text could itself start with the bare marker.
     is_marker_enough = shape.marker is not None and request.constraint is None
     return CallPlan(
         format=shape,

@@ -1,13 +1,14 @@
 """From the tokens of a thought or an answer to its text. It does no I/O."""
 
 import codecs
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from backends.base import Token
 from backends.vocabulary import Vocabulary
-from gateway.chat.stops import Eraser, StopFinder
+from gateway.chat.stops import Eraser, OpeningFinder, StopFinder
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,7 @@ class TextRules:
     min_tokens: int = 0
     markers: Sequence[str] = ()
     """These end the text too, but the reply goes on. Whitespace before one is dropped."""
+    markers_only_open: bool = False
     marker_tokens: frozenset[int] = frozenset()
     """Tokens that are spelled out, though they may be control tokens, to be found as markers."""
     erased: Sequence[str] = ()
@@ -43,25 +45,26 @@ class TextReader:
         self._has_started = False
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._eraser = Eraser(rules.erased)
-        self._stops = StopFinder([*rules.stop_strings, *rules.markers])
+        # Markers first, so that no stop string matches inside one.
+        self._markers = (OpeningFinder if rules.markers_only_open else StopFinder)(rules.markers)
+        self._stops = StopFinder(rules.stop_strings)
         self._space = ""
         self._unreleased: deque[PlacedToken] = deque()
         self._decoded = 0
-        self._released = 0
+        self._released: float = 0
 
     @property
     def has_ended(self) -> bool:
-        return self.saw_stop_token or self._stops.found is not None
+        return self.saw_stop_token or bool(self._stops.found or self._markers.found)
 
     @property
     def marker(self) -> str | None:
-        found = self._stops.found
-        return None if found in self._rules.stop_strings else found
+        return None if self._stops.found else self._markers.found
 
     @property
     def unread_bytes(self) -> int:
         """How much of the input's end is a marker, or the beginning of a marker or character."""
-        return len((self._stops.held + self._eraser.held).encode() + self._decoder.getstate()[0])
+        return len((self._markers.held + self._eraser.held).encode() + self._decoder.getstate()[0])
 
     @property
     def is_at_line_start(self) -> bool:
@@ -83,14 +86,18 @@ class TextReader:
 
     def flush(self) -> str:
         """What was held back in vain. A character that was cut off is dropped."""
-        text = "" if self._stops.found else self._read(self._eraser.flush())
+        text = ""
+        if not (self._stops.found or self._markers.found):
+            text += self._read(self._eraser.flush())
+        if not (self._stops.found or self._markers.found):
+            text += self._release(self._stops.feed(self._markers.flush(), armed=self._may_stop))
+        if not self._stops.found:
+            text += self._release(self._stops.flush())
         if self.marker is not None:
             return text
-        rest = self._space + ("" if self._stops.found else self._stops.flush())
-        self._released += len(rest)
-        if not self._stops.found:
-            self._released = self._decoded + 1  # Tokens with no text go out too.
-        return text + rest
+        # With no stop string to hide, tokens that have no text go out too.
+        self._released = self._released + len(self._space) if self._stops.found else math.inf
+        return text + self._space
 
     def take_tokens(self) -> list[PlacedToken]:
         """The tokens with log-probabilities whose text has been released."""
@@ -105,8 +112,14 @@ class TextReader:
             text = text.lstrip() if rules.trims_start else text.removeprefix(rules.prefix)
             self._has_started = bool(text) or not rules.trims_start
         self._decoded += len(text)
-        text = self._stops.feed(text, armed=self.token_count > rules.min_tokens)
-        if rules.markers:
+        return self._release(self._stops.feed(self._markers.feed(text), armed=self._may_stop))
+
+    @property
+    def _may_stop(self) -> bool:
+        return self.token_count > self._rules.min_tokens
+
+    def _release(self, text: str) -> str:
+        if self._rules.markers:
             spaced = self._space + text
             text = spaced.rstrip()
             self._space = spaced[len(text) :]

@@ -75,6 +75,7 @@ async def _plan(
         stop_tokens=stop_tokens,
         min_tokens=request.min_tokens,
         markers=triggers,
+        markers_only_open=constraint is not None,
         marker_tokens=model.single_tokens(triggers),
         prefix=prefix,
     )

@@ -31,6 +31,18 @@ class StopFinder:
         return held
 
 
+class OpeningFinder(StopFinder):
+    """Finds a string only at the very start."""
+
+    def feed(self, text: str, *, armed: bool = True) -> str:
+        self.held += text
+        self.found = next((stop for stop in self._stops if self.held.startswith(stop)), None)
+        if self.found or any(stop.startswith(self.held) for stop in self._stops):
+            return ""
+        self._stops = ()
+        return self.flush()
+
+
 class Eraser(StopFinder):
     """Leaves the strings out, and goes on."""
 

@@ -11,9 +11,9 @@ from cachetools import LRUCache, cached
 
 from backends.base import Grammar
 from backends.sandbox import Sandbox
-from gateway.constraints.ebnf import Rules, UnenforceableError, literal
+from gateway.constraints.ebnf import Rules, UnenforceableError, character_class, literal
 from gateway.constraints.json_grammar import schema_rule
-from gateway.constraints.regex import parse
+from gateway.constraints.regex import EVERYTHING, parse
 from gateway.constraints.texts import Spelling, Text, text_rule
 from gateway.constraints.validation import validator
 from schemas.errors import InvalidRequestError
@@ -21,8 +21,11 @@ from schemas.errors import InvalidRequestError
 T = TypeVar("T")
 
 _CACHE_CHARACTERS = 16 * 2**20
-# The name `root`, or else a literal, a class or a comment, in which it would be no name.
-_ROOT = re.compile(r"""("(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*)|(?<![\w.-])root(?![\w.-])""")
+# A literal, a class or a comment: where the rest of the syntax doesn't apply.
+_VERBATIM = r"""("(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*)"""
+_ROOT = re.compile(rf"{_VERBATIM}|(?<![\w.-])root(?![\w.-])")
+_ANY_CHARACTER = re.compile(rf"{_VERBATIM}|(?<![\w.-])\.")
+_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|.)")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,12 @@ class ConstraintCompiler:
 
 def choice_ebnf(options: Sequence[str]) -> str:
     return f"root ::= {' | '.join(map(literal, dict.fromkeys(options)))}"
+
+
+def from_gbnf(text: str) -> str:
+    """In llama.cpp, `.` is any character and a hex escape has two digits. In xgrammar, neither."""
+    text = _ESCAPE.sub(lambda found: rf"\u00{found[1]}" if found[1] else found[0], text)
+    return _ANY_CHARACTER.sub(lambda found: found[1] or character_class(EVERYTHING), text)
 
 
 def regex_ebnf(pattern: str) -> str:

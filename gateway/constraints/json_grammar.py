@@ -71,8 +71,7 @@ class JsonGrammar:
 
     def _write_kind(self, kind: str, case: Case, layout: Layout) -> str | None:
         if (values := self.listed_values(case, kind)) is not None:
-            spellings = (layout.spell(value) for value in values)
-            return self.any_of([literal(text) for text in spellings if text is not None])
+            return self.any_of([literal(text) for v in values for text in layout.spellings(v)])
         if not case.allows(kind):
             return None
         if case.negative:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.constraints.ebnf import Rules, literal
+from gateway.constraints.ebnf import Rules, UnenforceableError, literal
 from gateway.constraints.texts import JSON_STRING, Spelling
 
 
@@ -26,7 +26,14 @@ class Layout:
             return "".join(parts) if len(parts) == len(value) else None
         return json.dumps(value, ensure_ascii=False) + self.closer
 
+    def spellings(self, value: Any) -> list[str]:
+        """Templates write a tagged boolean the way Python does, so models may too."""
+        pythonic = [f"{value}{self.closer}"] if self.closer and isinstance(value, bool) else []
+        return [text for text in (self.spell(value), *pythonic) if text is not None]
+
     def key(self, name: str) -> str:
+        if self.parameter and "\n" in name:
+            raise UnenforceableError("this model's format for calls can't hold a name's line break")
         if self.parameter:
             return self.parameter.format(name=name)
         return json.dumps(name, ensure_ascii=False) + ": "

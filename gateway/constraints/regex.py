@@ -182,18 +182,3 @@ def widths(regex: Regex) -> tuple[int, float]:
         case Alternation(options):
             parts = [widths(option) for option in options]
             return min(low for low, _ in parts), max(high for _, high in parts)
-
-
-def capped(regex: Regex, run: int, groups: int) -> Regex:
-    """The matches with at most `run` repeats of a character and `groups` of anything longer."""
-    match regex:
-        case Characters():
-            return regex
-        case Repetition(item, least, most):
-            cap = run if isinstance(item, Characters) else groups
-            bound = max(least, cap if most is None else min(most, cap))
-            return Repetition(capped(item, run, groups), least, bound)
-        case Concatenation(items):
-            return Concatenation(tuple(capped(item, run, groups) for item in items))
-        case Alternation(options):
-            return Alternation(tuple(capped(option, run, groups) for option in options))

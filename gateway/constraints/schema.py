@@ -52,9 +52,15 @@ class Schema(dict[str, Any]):
 class Document:
     def __init__(self, source: Any) -> None:
         self._source = source
+        draft = str(source.get("$schema")) if isinstance(source, dict) else ""
+        self._is_before_2020 = "/draft-0" in draft or "/2019-09" in draft
         self._targets: dict[str, Schema] = {}
         self._references: dict[str, str] = {}
-        self.root = self.target(self._reference("#", Schema({}, "#")))
+        try:
+            self.root = self.target(self._reference("#", Schema({}, "#")))
+        except (AttributeError, TypeError) as error:
+            # A validator checks only its own draft's keywords, and no place that only `$ref` finds.
+            raise UnenforceableError(f"a keyword has a value of the wrong type: {error}") from error
         names = {reference.rpartition("/")[2]: each for reference, each in self._targets.items()}
         self._registry = jsonschema_rs.Registry([(_DEFINITIONS, {"$defs": names})])
 
@@ -112,10 +118,19 @@ class Document:
         _read_scalar_keywords(source, schema)
         self._read_members(source, schema)
         if "$ref" in source:
+            self._check_base(schema)
             schema["$ref"] = self._reference(source["$ref"], schema)
         if parts := self._read_logic(source, schema):
             schema["allOf"] = parts
         return schema
+
+    def _check_base(self, user: Schema) -> None:
+        steps = user.path.split("/")
+        for depth in range(2, len(steps) + 1):
+            outer = self._find("/".join(steps[:depth]), user)
+            base = outer.get("$id") if isinstance(outer, dict) else None
+            if isinstance(base, str) and not base.startswith("#"):
+                raise user.refusal("$ref", "it lies under an `$id` other than the root's")
 
     def _child(self, source: Any, parent: Schema, *steps: str | int) -> Schema:
         for step in steps:
@@ -134,6 +149,8 @@ class Document:
             schema[keyword] = self._child(source, schema, keyword)
         is_old_tuple = isinstance(source.get("items"), list)
         leading, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
+        if "prefixItems" in source and self._is_before_2020:
+            raise schema.refusal("prefixItems", "this schema's draft has no such keyword")
         if source.get(leading):
             schema["prefixItems"] = self._children(source, schema, leading)
         if rest in source:
@@ -149,6 +166,9 @@ class Document:
         parts = self._children(source, schema, "allOf")
         if "const" in source:
             parts.append(clause("const", enum=[source["const"]]))
+        # OpenAPI's annotation. pydantic leaves a tag with a default optional, yet needs it.
+        if isinstance(union := source.get("discriminator"), dict) and "propertyName" in union:
+            parts.append(clause("discriminator", required=[str(union["propertyName"])]))
         if "anyOf" in source:
             parts.append(clause("anyOf", anyOf=self._children(source, schema, "anyOf")))
         if "not" in source:

@@ -19,17 +19,26 @@ _HEX = "[0-9a-fA-F]"
 _GROUP = rf"{_HEX}{{1,4}}"
 _SOME_GROUPS = rf"({_GROUP}(:{_GROUP}){{0,2}})?"
 
-# A label has at most 63 characters, and the part of an address before the @ at most 64.
-_WORD = "[A-Za-z0-9]{1,20}"
-_HOSTNAME = rf"{_WORD}([.-]{_WORD}){{0,2}}(\.{_WORD})?"
-_MAILBOX = r"[\w%+-]{1,20}(\.[\w%+-]{1,20}){0,2}"
-_EMAIL = rf"{_MAILBOX}@{_WORD}([.-]{_WORD}){{0,2}}\.[A-Za-z]{{2,12}}"
+
+def _joined(characters: str, joint: str, length: int, ending: str) -> str:
+    """One to four parts within `length`. Each run is followed by a literal, which compiles fast."""
+    parts = ([f"{characters}{{1,{(length + 1) // count - 1}}}"] * count for count in range(1, 5))
+    return f"({'|'.join(joint.join(each) + ending for each in parts)})"
+
+
+# Within the standards' bounds: 64 before the @, 63 for a label and 254 in all.
+_LABELS = _joined("[A-Za-z0-9]", "-", 44, r"\.")
+_HOSTNAME = f"{_LABELS}{{0,4}}{_joined('[A-Za-z0-9]', '-', 44, '')}"
+_MAILBOX = _joined(r"[\w%'+-]", r"\.", 56, "@")
+_EMAIL = f"{_MAILBOX}{_LABELS}{{1,4}}[A-Za-z]{{2,16}}"
 
 _RUN = r"[\w.~!$&'()*+,;=:@/?-]*"
-_TAIL = rf"{_RUN}(%{_HEX}{_HEX}{_RUN})*(#{_RUN})?"
-_HOST = rf"([A-Za-z][A-Za-z0-9.-]*|{_IPV4})(:[1-9]\d{{0,3}})?"
-_URI = rf"[a-z]{{2,10}}[0-9]?://{_HOST}([/?]{_TAIL})?|(urn|mailto|tel):\w{_TAIL}"
-_REFERENCE = rf"{_URI}|/(\w{_TAIL})?|[\w.-]+([/?]{_TAIL})?|#{_RUN}"
+_ENCODED = rf"{_RUN}(%{_HEX}{_HEX}{_RUN})*"
+_PORT = r":([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3})"
+_HOST = rf"([\w.~:-]+@)?([A-Za-z0-9.-]*[A-Za-z][A-Za-z0-9]*|{_IPV4})({_PORT})?"
+_TAIL = rf"([/?]{_ENCODED})?(#{_ENCODED})?"
+_URI = rf"([a-z][a-z0-9+.-]*://{_HOST}|file:///\w*|(urn|mailto|tel|data):[\w+][\w.:@;,+=-]*){_TAIL}"
+_REFERENCE = rf"{_URI}|/|/?[\w.~-]+{_TAIL}|#{_ENCODED}"
 _POINTER = r"(/([^/~]|~[01])*)*"
 
 STRING_FORMATS: dict[str, str | None] = {
@@ -52,12 +61,14 @@ STRING_FORMATS: dict[str, str | None] = {
     "uri-reference": _REFERENCE,
     "uri-template": r"([\w.~!$&()*+,;=:@/?#-]|\{[+#./;?&]?\w+(,\w+)*\})*",
     "uuid": "-".join(f"{_HEX}{{{count}}}" for count in (8, 4, 4, 4, 12)),
+    # Not in the standard, but pydantic writes it and checks it.
+    "uuid4": f"{_HEX}{{8}}-{_HEX}{{4}}-4{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}",
 }
 
 _PATHS = [f"/{_RUN}#{_RUN}", *(f"/{_RUN}" + f"%{_HEX}{_HEX}{_RUN}" * count for count in range(4))]
 _FLAT_URIS = [
-    f"[a-z]{{2,5}}://[A-Za-z0-9][A-Za-z0-9.-]*{port}{rest}"
-    for port in ("", r":[1-9]\d{0,3}")
+    f"[a-z][a-z0-9]{{1,9}}://[A-Za-z0-9][A-Za-z0-9.-]*{port}{rest}"
+    for port in ("", _PORT)
     for rest in ("", rf"\?{_RUN}", *_PATHS)
 ]
 _FLAT_REFERENCES = [*_FLAT_URIS, *(path.replace("/", r"/\w", 1) for path in _PATHS)]

@@ -6,7 +6,6 @@ compiles a counted class hundreds of times faster if the class is negated and a 
 """
 
 import json
-from bisect import bisect_right
 from dataclasses import dataclass
 
 from gateway.constraints.automaton import State, determinise
@@ -18,6 +17,7 @@ from gateway.constraints.ebnf import (
     literal,
     repeated,
 )
+from gateway.constraints.lengths import lengthened, shortened
 from gateway.constraints.regex import (
     ANYTHING,
     EVERYTHING,
@@ -26,7 +26,6 @@ from gateway.constraints.regex import (
     Concatenation,
     Regex,
     Repetition,
-    capped,
     complement,
     exactly,
     ranges_of,
@@ -36,8 +35,7 @@ from gateway.constraints.regex import (
 
 # Each state can cost a pass over the vocabulary when the grammar is compiled.
 _MAX_STATES = 200
-_LONGEST_COUNTED_MINIMUM = 8
-_USEFUL_RUN = 200
+_LONGEST_COUNTED_MINIMUM = 32
 _MUST_ESCAPE = ((0, 0x1F), *ranges_of('"\\'))
 _PUNCTUATION = "#%-./:?@_"
 _HEX = "[0-9a-fA-F]"
@@ -56,10 +54,15 @@ class Spelling:
     closer: str = ""
     is_escaped: bool = False
 
+    @property
+    def banned(self) -> str:
+        # Without its last character, which the real closer's first could stand in for.
+        return self.closer[:-1]
+
     def of(self, text: str) -> str | None:
         if self.is_escaped:
             return json.dumps(text, ensure_ascii=False)
-        return None if self.closer and self.closer in text else self.opener + text + self.closer
+        return None if self.closer and self.banned in text else self.opener + text + self.closer
 
 
 JSON_STRING = Spelling('"', '"', is_escaped=True)
@@ -86,40 +89,20 @@ def text_rule(rules: Rules, text: Text, spelling: Spelling) -> str | None:
     if not any(_fits(regex, text) for regex in matching):
         matching += (Repetition(Characters(EVERYTHING), text.shortest, text.longest),)
     if spelling.closer and not spelling.is_escaped:
-        missing += (Concatenation((ANYTHING, exactly(spelling.closer), ANYTHING)),)
+        missing += (Concatenation((ANYTHING, exactly(spelling.banned), ANYTHING)),)
     if (states := determinise(matching, missing, _MAX_STATES)) is not None:
         return writer.automaton(states) if states else None
     if len(text.matching) == 1 and not text.missing:
-        regex = _shortened(text.matching[0], text.longest)
+        regex = lengthened(text.matching[0], text.shortest)
+        regex = regex if text.longest is None else shortened(regex, text.longest)
         if _fits(regex, text):
             return writer.expression(regex)
-        if isinstance(regex, Repetition) and widths(regex.item) == (1, 1):
-            return writer.expression(Repetition(regex.item, text.shortest, regex.most))
     raise UnenforceableError("together with the other limits on this text, it is too intricate")
 
 
 def _fits(regex: Regex, text: Text) -> bool:
     shortest, longest = widths(regex)
     return shortest >= text.shortest and (text.longest is None or longest <= text.longest)
-
-
-def _shortened(regex: Regex, longest: int | None) -> Regex:
-    """Shares the length out among the repetitions. Groups give way, so that runs stay useful."""
-    if longest is None or widths(regex)[1] <= longest:
-        return regex
-    if isinstance(regex, Alternation):
-        return Alternation(tuple(_shortened(option, longest) for option in regex.options))
-
-    def longest_run(groups: int) -> int:
-        def is_too_long(run: int) -> bool:
-            return widths(capped(regex, run, groups))[1] > longest
-
-        return bisect_right(range(min(longest, 2**31) + 1), False, key=is_too_long) - 1
-
-    useful = min(longest_run(1), max(longest // 6, 1), _USEFUL_RUN)
-    counts = range(1, min(longest, 2**31) + 1)
-    groups = bisect_right(counts, False, key=lambda count: longest_run(count) < max(useful, 0))
-    return capped(regex, max(longest_run(groups), 0), groups)
 
 
 class _Writer:

@@ -14,6 +14,16 @@ _DRAFTS = (
 )
 
 
+class _Annotation:
+    def __init__(self, *_: object) -> None: ...
+
+    def validate(self, instance: object) -> None: ...
+
+
+# Draft 7 lets a validator assert these, and later drafts don't.
+_ANNOTATIONS = dict.fromkeys(("contentEncoding", "contentMediaType"), _Annotation)
+
+
 def validator(schema: Any) -> jsonschema_rs.Validator:
     """By the draft that the schema names, or else the newest in which it is valid."""
     builders: list[Any] = list(_DRAFTS)
@@ -22,7 +32,9 @@ def validator(schema: Any) -> jsonschema_rs.Validator:
     errors = []
     for build in builders:
         try:
-            built: jsonschema_rs.Validator = build(schema, validate_formats=True, offline=True)
+            built: jsonschema_rs.Validator = build(
+                schema, validate_formats=True, offline=True, keywords=_ANNOTATIONS
+            )
         except jsonschema_rs.ValidationError as error:
             errors.append(error)
         else:

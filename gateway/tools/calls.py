@@ -52,7 +52,7 @@ def _as_json(call: WrittenCall, schema: Any) -> str:
     typed = {}
     for name, text in texts.items():
         try:
-            value = json.loads(text)
+            value = json.loads(text.lower() if text in ("True", "False") else text)
             json.dumps(value, allow_nan=False)
         except (ValueError, RecursionError):
             continue

@@ -12,9 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.constraints.compiler import regex_ebnf, schema_ebnf
-from gateway.constraints.ebnf import UnenforceableError
+from gateway.constraints.compiler import from_gbnf, regex_ebnf, schema_ebnf
+from gateway.constraints.ebnf import Rules, UnenforceableError
+from gateway.constraints.lengths import lengthened, shortened
+from gateway.constraints.regex import parse, widths
 from gateway.constraints.string_formats import STRING_FORMATS
+from gateway.constraints.texts import Spelling, Text, text_rule
 from gateway.constraints.validation import violation
 from tests.support.grammars import Language
 
@@ -101,6 +104,21 @@ CASES = [
         ["https://docs.example.co.uk/" + "a/" * 50 + "?b=%20"],
     ),
     ({"type": "string", "format": "email", "maxLength": 100}, ["jo.doe@example.co.uk"]),
+    ({"pattern": r"^[a-z][\w-]*$", "minLength": 3, "maxLength": 255}, ["a-b", "a" * 255]),
+    ({"pattern": "^[a-z]+(-[a-z]+)*$", "minLength": 3, "maxLength": 200}, ["one-two-three"]),
+    ({"format": "email", "minLength": 8, "maxLength": 254}, ["ann@example.com"]),
+    ({"format": "uri", "minLength": 10, "maxLength": 2000}, ["http://localhost:11434/v1"]),
+    ({"format": "email"}, ["a@my-big-co.co.uk", "o'brien@mail.cs.ox.ac.uk", "a" * 40 + "@x.com"]),
+    ({"format": "hostname"}, ["localhost", "api.us-east-1.example.com"]),
+    (
+        {"format": "uri"},
+        ["http://localhost:11434/v1", "https://1password.com#a", "file:///tmp/a.txt"],
+    ),
+    (
+        {"format": "uri"},
+        ["s3://b/k", "git+ssh://u:p@h/db?a=%20", "mailto:a@b.c", "http://10.0.0.1"],
+    ),
+    ({"type": "string", "minLength": 10}, ['He said "hi"\n']),
     ({"type": "string", "format": "date"}, ["2024-02-29", "1999-12-31"]),
     ({"type": "string", "format": "my-own", "x-unknown": 1, "title": "not"}, ["anything"]),
 ]
@@ -132,6 +150,7 @@ def test_formats(name, limit):
         ({"format": "ipv4"}, '"01.2.3.4"'),
         (STRING, r'"\ud800"'),
         ({"maxLength": 5}, '"\t"'),
+        (record(k=STRING) | {"discriminator": {"propertyName": "k"}}, "{}"),
         (INTEGER, "1" * 20),
         (NUMBER, "0." + "1" * 18),
         (record(a=INTEGER), '{"a":  1}'),
@@ -145,6 +164,7 @@ def test_what_is_out_of_reach(schema, text):
     ("inner", "keyword"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$id": "urn:a", "$defs": {"x": {}}, "$ref": "#/$defs/x"}, "$ref"),
         ({"contains": INTEGER}, "contains"),
         ({"unevaluatedProperties": False}, "unevaluatedProperties"),
         ({"pattern": "(?=a)b"}, "pattern"),
@@ -157,13 +177,26 @@ def test_what_is_out_of_reach(schema, text):
     ],
 )
 def test_a_refusal_names_the_keyword_and_its_path(inner, keyword):
-    with pytest.raises(UnenforceableError, match=f"`{keyword}` at #/properties/a~1b "):
+    with pytest.raises(UnenforceableError, match=re.escape(f"`{keyword}` at #/properties/a~1b ")):
         schema_ebnf(record(**{"a/b": inner}))
 
 
 def test_a_reference_to_another_file_is_refused():
     with pytest.raises(UnenforceableError, match=r"other\.json"):
         schema_ebnf({"$ref": "other.json"})
+
+
+def test_keywords_that_differ_between_drafts():
+    draft_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    assert violation(draft_7 | {"contentEncoding": "base64"}, '"?"') is None
+    for keywords in ({"prefixItems": [STRING], "items": INTEGER}, {"dependentRequired": 5}):
+        with pytest.raises(UnenforceableError):
+            schema_ebnf(draft_7 | keywords)
+
+
+def test_llama_cpps_escapes_and_dot():
+    language = Language(from_gbnf(r'root ::= "\x41BC.\\x41" [.] . # A comment.'))
+    assert r"ABC.\x41.é" in language
 
 
 small = st.integers(0, 3)
@@ -235,3 +268,14 @@ def test_a_regex_grammar_agrees_with_python(pattern, texts):
     language = Language(regex_ebnf(pattern))
     for text in [*texts, *language.samples(5, 12)]:
         assert (text in language) == bool(re.fullmatch(pattern, text, re.ASCII))
+
+
+@settings(max_examples=40)
+@given(patterns, st.integers(0, 30), st.integers(0, 40))
+def test_narrowing_to_a_length_adds_no_match(pattern, shortest, spare):
+    regex = shortened(lengthened(parse(pattern, whole=True), shortest), shortest + spare)
+    rules = Rules()
+    whole = Language(regex_ebnf(pattern))
+    for text in Language(rules.text(text_rule(rules, Text((regex,)), Spelling()))).samples(3, 40):
+        assert text in whole
+        assert widths(regex)[0] <= len(text) <= widths(regex)[1]

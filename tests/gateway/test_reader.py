@@ -96,6 +96,7 @@ FRAGMENTS = ["<think>", "</think>", "<tool_call>", "<", "</th", "<tool", "\n", "
             "markers": st.sampled_from([[], ["<tool_call>"], ["</think>", "<tool_call>"]]),
             "erased": st.sampled_from([[], ["<think>"]]),
             "stop_strings": st.sampled_from([[], ["6"], ["\n\n", "a<"]]),
+            "markers_only_open": st.booleans(),
             "trims_start": st.booleans(),
         }
     ),
@@ -104,4 +105,5 @@ def test_markers_are_found_however_the_text_is_split(fragments, cuts, rules):
     text = "".join(fragments)
     whole = outcome(deltas_of([text.encode()], **rules))
     assert outcome(deltas_of(split(text, cuts)[0], **rules)) == whole
-    assert not any(marker in whole[0] for marker in [*rules["markers"], *rules["erased"]])
+    hidden = rules["erased"] + ([] if rules["markers_only_open"] else rules["markers"])
+    assert not any(marker in whole[0] for marker in hidden)

@@ -5,9 +5,10 @@ import json
 import openai
 import pytest
 
-from gateway.tools.calls import read_calls
-from gateway.tools.formats import HERMES, LLAMA, QWEN_TAGS
+from gateway.tools.calls import calls_ebnf, read_calls
+from gateway.tools.formats import HERMES, LLAMA, NATIVE_FORMATS, QWEN_TAGS
 from schemas.errors import BackendError, InvalidRequestError
+from tests.support.grammars import Language
 from tests.support.puppet import Puppet
 from tests.support.servers import serving, user
 
@@ -96,6 +97,27 @@ async def test_with_a_response_format_the_reply_is_that_or_a_call(puppet):
     assert (await puppet.says(text, **both)).text == text
     reply = await puppet.says(puppet.format.write(*SUM), **both)
     assert (reply.text, calls_of(reply)) == ("", [SUM])
+
+
+async def test_a_call_inside_constrained_text_is_only_text(puppet):
+    text = f"ab {puppet.format.write(*SUM)}!"
+    reply = await puppet.says(text, tools=[ADD], guided_regex="[^!]*!")
+    assert (reply.text, reply.calls) == (text, [])
+
+
+async def test_a_stop_string_does_not_match_inside_a_call(puppet):
+    reply = await puppet.says(f"Ok.\n{puppet.format.write(*SUM)}", tools=[ADD], stop=["a", "<"])
+    assert (reply.text, calls_of(reply)) == ("Ok.", [SUM])
+
+
+def test_tagged_parameters_are_unambiguous():
+    parameters = tool("f", a={"type": ["string", "boolean"]})["function"]["parameters"]
+    language = Language(calls_ebnf((NATIVE_FORMATS.index(QWEN_TAGS), {"f": parameters}, False)))
+    written = QWEN_TAGS.opening("f") + "<parameter=a>\n{}\n</parameter>\n" + QWEN_TAGS.end
+    assert written.format("x\n</parameter>") not in language
+    assert written.format("True") in language
+    (call,) = read_calls(QWEN_TAGS, {"f": parameters}, written.format("True"))
+    assert call["arguments"] == '{"a": true}'
 
 
 async def test_results_come_back_in_later_turns_as_text(puppet):
