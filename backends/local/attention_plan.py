@@ -45,11 +45,9 @@ class _Block:
 class AttentionPlan:
     """Lone rows read the cache in place. The others gather it, in blocks, for `bmm`."""
 
-    def __init__(
-        self, batch: Batch, window: int | None, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, batch: Batch, window: int | None, like: Tensor, has_kernel: bool) -> None:
+        device, dtype = like.device, like.dtype
         limits = tuning(device)
-        has_kernel = device.type == "cpu" and dtype in kernels.DTYPES
         lone, dense = _split(batch, window, limits.block_rows, has_kernel)
         self._blocks = [_block(runs, window, device, dtype) for runs in _group(dense, limits)]
         self._lone_rows = torch.tensor([run.rows[0] for run in lone], dtype=torch.long)

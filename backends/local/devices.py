@@ -11,7 +11,7 @@ import torch
 from schemas.config import Dtype
 from schemas.errors import SetupError
 
-_CPU_CACHE_BYTES = 768 * 2**20
+_CPU_CACHE_BYTES = 640 * 2**20
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
 
 
 def cache_capacity(device: torch.device, token_bytes: int, context_length: int) -> int:
-    """How many tokens to cache: half of a GPU's free memory; on a CPU, 768 MiB or a context."""
+    """How many tokens to cache: half of a GPU's free memory; on a CPU, 640 MiB or a context."""
     token_bytes = max(token_bytes, 1)
     if device.type == "cuda":
         torch.cuda.empty_cache()

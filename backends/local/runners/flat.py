@@ -62,7 +62,7 @@ class FlatRunner:
             position_ids=columns[1:2],
             use_cache=False,
             logits_to_keep=torch.tensor(reads or [0], device=self._device),
-            attend=_CachedAttention(batch, columns[2], iter(self._cache)),
+            attend=_CachedAttention(batch, columns[2], iter(self._cache), self._dtype),
         ).logits
         return logits[0, : len(reads)]
 
@@ -71,8 +71,13 @@ class _CachedAttention:
     """Serves one forward pass. Layers are told apart by the order in which they call."""
 
     def __init__(
-        self, batch: Batch, writes: Tensor, layers: Iterator[tuple[Tensor, Tensor]]
+        self,
+        batch: Batch,
+        writes: Tensor,
+        layers: Iterator[tuple[Tensor, Tensor]],
+        dtype: torch.dtype,
     ) -> None:
+        self._dtype = dtype
         self._batch = batch
         self._writes = writes
         self._layers = layers
@@ -85,7 +90,11 @@ class _CachedAttention:
         keys.index_copy_(1, self._writes, key)
         values.index_copy_(1, self._writes, value)
         if (window := options.window) not in self._plans:
-            self._plans[window] = AttentionPlan(self._batch, window, query.device, query.dtype)
+            # A model that is only being checked in float32 isn't worth compiling a kernel for.
+            has_kernel = (
+                query.is_cpu and query.dtype == self._dtype and self._dtype in kernels.DTYPES
+            )
+            self._plans[window] = AttentionPlan(self._batch, window, query, has_kernel)
         return self._plans[window].attend(query, keys, values, options)
 
 
