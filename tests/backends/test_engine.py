@@ -180,6 +180,10 @@ async def test_when_the_engine_dies_no_request_hangs(loader, runner, monkeypatch
     assert not await backend.is_healthy()
 
 
+@pytest.mark.skipif(
+    not torch.cpu.get_capabilities().get("avx512_bf16"),
+    reason="other kernels may round a row differently in a batch of another size",
+)
 async def test_in_bfloat16_a_repeated_request_gets_the_same_reply(loader):
     backend = load_backend(loader, SMOLLM, dtype="bfloat16")
     generation = Generation(list(range(300, 340)), 24, Sampling(seed=1), alternatives=0)
