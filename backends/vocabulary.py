@@ -1,7 +1,7 @@
 """What each token id spells. Grammar masks and reply text read the same table, so they agree."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -28,7 +28,7 @@ class Vocabulary:
     @cached_property
     def alphabet(self) -> frozenset[int]:
         """The bytes that a reply can hold."""
-        return frozenset(b"".join(map(self.text, range(len(self)))))
+        return frozenset(self.text_of(range(len(self))))
 
     def text(self, token: int) -> bytes:
         """What the token adds to a reply. Control tokens add nothing."""
@@ -36,19 +36,26 @@ class Vocabulary:
 
     def spell(self, text: str) -> list[int] | None:
         """The tokenizer's tokens for a text in the middle of a reply, if they are exact."""
-        # SentencePiece puts a space before a text's first word, unless something precedes it.
-        for lead in ("", "\n"):
-            tokens = self.encode(lead + text)
-            if max(tokens, default=0) < len(self):
-                spellings = [self.text(token) for token in tokens]
-                for skip in range(3):
-                    if b"".join(spellings[skip:]) == text.encode():
-                        return tokens[skip:]
-        return None
+        known = (tokens for tokens in mid_text_encodings(text, self.encode) if self._holds(tokens))
+        return next((each for each in known if self.text_of(each) == text.encode()), None)
+
+    def _holds(self, tokens: Iterable[int]) -> bool:
+        return max(tokens, default=0) < len(self)
+
+    def text_of(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.text, tokens))
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The tokens as they are spelled, control tokens included."""
         return b"".join(self.spellings[token] for token in tokens).decode(errors="replace")
+
+
+def mid_text_encodings(text: str, encode: Callable[[str], list[int]]) -> Iterator[list[int]]:
+    """Candidates for a text that follows other text. The caller takes the first that is exact."""
+    # SentencePiece puts a space before a text's first word, unless something precedes it.
+    for lead in ("", "\n"):
+        tokens = encode(lead + text)
+        yield from (tokens[skip:] for skip in range(3))
 
 
 def check_tokenizer_fits(tokenizer: PreTrainedTokenizerBase, size: int) -> None:

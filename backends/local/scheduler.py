@@ -4,7 +4,6 @@ A sequence is the tokens known and the slots computed so far. Prefill, a chunk o
 hit, a decode step and recomputation after preemption are all one case: close the gap.
 """
 
-import math
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
@@ -69,7 +68,7 @@ class Limits:
     step_reads: int
     """Bounds the memory for logits."""
     running: int
-    total_length: float = math.inf
+    total_length: int | None = None
     """Bounds the running sequences' lengths, for a runner that copies what they share."""
 
 
@@ -125,12 +124,12 @@ class Scheduler(Generic[SequenceT]):
         return batch.size < self._limits.step_tokens and len(batch.reads) < self._limits.step_reads
 
     def _may_admit(self, sequence: SequenceT) -> bool:
-        if not self.running:
+        limits = self._limits
+        if len(self.running) >= limits.running:
+            return False
+        if limits.total_length is None or not self.running:
             return True
-        total_length = sum(len(each.tokens) for each in (*self.running, sequence))
-        return (
-            len(self.running) < self._limits.running and total_length <= self._limits.total_length
-        )
+        return sum(len(each.tokens) for each in (*self.running, sequence)) <= limits.total_length
 
     def _advance(self, sequence: SequenceT, step: Step[SequenceT]) -> bool:
         """Adds the sequence's next tokens to the step, or returns False if the cache is full."""

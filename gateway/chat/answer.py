@@ -26,8 +26,7 @@ async def answer(turn: Turn) -> None:
         thought = Thought(turn, plan.model.reasoning, plan.thought)
         if await thought.think():
             must_call |= thought.led_to_call
-            is_free = plan.generation.grammar is None and plan.scoring is None
-            rules = replace(rules, trims_start=is_free)
+            rules = replace(rules, trims_start=plan.is_free_text)
     if plan.scoring:
         await _score(turn, plan.scoring, rules)
         return
@@ -87,7 +86,7 @@ async def _call(turn: Turn, plan: CallPlan) -> FinishReason:
             turn.note_cache_hit(chunk.cached_tokens)
             for token in chunk.tokens:
                 turn.keep(token.id)
-    text = b"".join(map(model.vocabulary.text, turn.context[start:])).decode(errors="replace")
+    text = model.vocabulary.text_of(turn.context[start:]).decode(errors="replace")
     functions = await model.constraints.run(read_calls, plan.format, plan.parameters, text)
     for index, function in enumerate(functions):
         call_id = f"call_{uuid.uuid4().hex[:24]}"

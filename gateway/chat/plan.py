@@ -50,3 +50,7 @@ class Plan:
     thought: ThoughtPlan | None = None
     calls: CallPlan | None = None
     scoring: ScoringPlan | None = None
+
+    @property
+    def is_free_text(self) -> bool:
+        return self.generation.grammar is None and self.scoring is None

@@ -3,11 +3,12 @@
 import re
 import threading
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
-from backends.vocabulary import Vocabulary
+from backends.vocabulary import Vocabulary, mid_text_encodings
 from gateway.chat.messages import template_inputs
 from gateway.chat.template import TemplateFacts
 from schemas.chat import THINKING_SWITCHES, ChatRequest
@@ -89,13 +90,11 @@ class Prompter:
 
     def markup(self, text: str) -> list[int]:
         """Our own text for the middle of a reply, in which control tokens count as such."""
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
         with self._lock:
-            encodings: list[list[int]] = [
-                self._tokenizer.encode(lead + text, add_special_tokens=False) for lead in ("", "\n")
-            ]
-        # SentencePiece puts a space before a text's first word, unless something precedes it.
-        tails = (tokens[skip:] for tokens in encodings for skip in range(3))
-        return next((each for each in tails if self._vocabulary.decode(each) == text), encodings[0])
+            candidates = list(mid_text_encodings(text, encode))
+        exact = (tokens for tokens in candidates if self._vocabulary.decode(tokens) == text)
+        return next(exact, candidates[0])
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
         if (largest := max(tokens, default=0)) >= len(self._vocabulary):

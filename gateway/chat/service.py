@@ -108,8 +108,7 @@ def _without_markers(plan: Plan) -> Plan:
     markers = [reasoning.markers.start, reasoning.markers.end]
     generation = replace(plan.generation, banned_tokens=plan.model.single_tokens(markers))
     # Erasing a marker that was spelled in pieces could break a constraint.
-    is_free = generation.grammar is None and plan.scoring is None
-    rules = replace(plan.rules, erased=markers if is_free else ())
+    rules = replace(plan.rules, erased=markers if plan.is_free_text else ())
     return replace(plan, generation=generation, rules=rules)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import aclosing
-from dataclasses import replace
 
 from gateway.chat.model import Reasoning
 from gateway.chat.plan import ThoughtPlan
@@ -76,7 +75,7 @@ class Thought:
 
     def _grace(self, budget: int) -> int:
         # Rounded first: 30 * 0.1 is a hair more than 3.
-        return max(1, math.ceil(round(min(budget, 2**31) * self._reasoning.grace, 6)))
+        return max(1, math.ceil(round(budget * self._reasoning.grace, 6)))
 
     async def _model_opens(self) -> bool:
         """Looks at the model's first tokens, and keeps none. A seed gives the same ones again."""
@@ -106,7 +105,7 @@ class Thought:
                 for token in chunk.tokens:
                     turn.keep(token.id)
                     turn.reasoning_tokens += 1
-                    turn.emit(reasoning=reader.feed(replace(token, logprob=None)))
+                    turn.emit(reasoning=reader.feed(token))
                     if reader.has_ended:
                         return
 
