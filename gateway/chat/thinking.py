@@ -69,6 +69,11 @@ class Thought:
         if budget == 0:
             return 0, 0
         most = room - min(_ANSWER_RESERVE, math.ceil(room / 2))
+        if scoring := self._turn.plan.scoring:
+            # Every option is scored whole, so the longest must still fit the context.
+            unused = self._model.backend.context_length - len(self._turn.context)
+            needed = self._reasoning.forced_tokens + max(map(len, scoring.spellings))
+            most = max(0, min(most, unused - needed))
         if budget + self._grace(budget) <= most:
             return budget, budget + self._grace(budget)
         return min(budget, max(0, most - self._grace(most))), most

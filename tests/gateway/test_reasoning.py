@@ -141,6 +141,22 @@ async def test_the_answer_keeps_its_share_of_max_tokens(thinker, max_tokens, tho
     assert (thinker.usage["completion_tokens"], reply.finish_reason) == (max_tokens, "length")
 
 
+async def test_a_thought_leaves_room_in_the_context_for_the_options(qwen3, monkeypatch):
+    backend, option = qwen3.model.backend, "one" + " two" * 79
+    lengths, score = [], backend.score
+
+    def watched(branches, scope):
+        lengths.extend(len(b.context) + len(each) for b in branches for each in b.continuations)
+        return score(branches, scope)
+
+    monkeypatch.setattr(backend, "context_length", 130)
+    monkeypatch.setattr(backend, "score", watched)
+    scored = {"guided_choice": [option], "choice_logprobs": True, "reasoning_budget": 500}
+    reply = await qwen3.says(f"<think>\n{ENDLESS}", **scored)
+    assert max(lengths) <= 130
+    assert (reply.text, bool(reply.reasoning)) == (option, True)
+
+
 async def test_with_no_budget_a_thought_may_use_every_token(thinker):
     reply = await think(thinker, ENDLESS, max_tokens=3)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("one two two", "", "length")
