@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from schemas.generation import FinishReason
 
@@ -29,6 +29,20 @@ class Grammar:
     ebnf: str
 
 
+@dataclass(frozen=True, eq=False)
+class Images:
+    """A prompt's images, as the model's processor prepared them."""
+
+    length: int
+    """How many of the prompt's first tokens it takes to hold them all."""
+    pixels: Mapping[str, Any]
+    """Arrays, by the model's keyword."""
+    marks: Mapping[str, Any]
+    """More of them, shaped (1, length), which are 0 for a token of text."""
+    digest: str
+    """Equal for equal pixels. The tokens alone don't tell two images apart."""
+
+
 @dataclass(frozen=True)
 class Generation:
     """One reply to produce. The prompt and `max_tokens` together fit the context."""
@@ -46,6 +60,7 @@ class Generation:
     """How many top tokens to report at each position; None reports no log-probabilities."""
     cache_scope: str = ""
     """Work is shared only between requests with the same scope."""
+    images: Images | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +91,7 @@ class Branch:
 
     context: Sequence[int]
     continuations: Sequence[Sequence[int]]
+    images: Images | None = None
 
 
 @dataclass(frozen=True)
@@ -114,5 +130,17 @@ class LanguageBackend(Backend, Protocol):
 
 
 class CrossEncoderBackend(Backend, Protocol):
-    async def margins(self, pairs: Sequence[Pair]) -> list[float]:
-        """Each pair's relevance as a logit, whatever else is in the batch."""
+    async def run(self, items: Sequence[Pair]) -> list[float]:
+        """Each pair's margin, which is its relevance as a logit, whatever else is in the batch."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    logits: Mapping[str, Mapping[str, float]]
+    """By question and option, under the names that transformers' decision pipeline gives them."""
+    tokens: int
+
+
+class DecisionBackend(Backend, Protocol):
+    async def run(self, items: Sequence[Mapping[str, Any]]) -> list[Verdict]:
+        """Each item is an input of transformers' decision pipeline."""

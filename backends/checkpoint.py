@@ -1,11 +1,13 @@
 """Finding a checkpoint, in a folder or on the hub, and telling what kind of model it holds."""
 
 import codecs
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
@@ -21,9 +23,14 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
+    Qwen2Tokenizer,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
+from backends.decision_layouts import is_for_decisions, is_renamed, with_stock_names
 from schemas.errors import SetupError, first_line
 from schemas.models import ModelKind
 
@@ -32,6 +39,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
 _CONTEXT_WHEN_UNSTATED = 8192
+# Calibration files hold a fingerprint, so these can't change.
+_FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES = 1024, 1024
 _NO_GGUF = "GGUF files are not supported; use the model's safetensors checkpoint"
 
 
@@ -42,6 +51,12 @@ class Checkpoint:
     folder: Path
     config: PreTrainedConfig
     kind: ModelKind
+    is_renamed: bool = False
+    """Its files name remote classes, which we know to be transformers' own under other names."""
+
+    @property
+    def has_vision(self) -> bool:
+        return _has_vision(self.config)
 
     @property
     def vocabulary_size(self) -> int:
@@ -49,7 +64,7 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int:
-        config = self.config.get_text_config()
+        config = self.config.get_text_config().get_text_config()  # A decision model's is nested.
         stated = (getattr(config, key, None) or 0 for key in _CONTEXT_KEYS)
         return next((length for length in stated if length > 0), _CONTEXT_WHEN_UNSTATED)
 
@@ -64,6 +79,22 @@ class Checkpoint:
             if any(folder.glob(pattern)):
                 return folder
         raise SetupError(f"it has no weights ({' or '.join(_WEIGHT_FILES)})")
+
+    def fetch(self, *patterns: str) -> None:
+        """Adds any files with such names to the folder."""
+        _fetch(self.source, list(patterns))
+
+    def fingerprint(self) -> str:
+        """Tells fetched weights from any others, a fine-tune's too, without reading them whole."""
+        digest = hashlib.sha256()
+        kinds = (sorted(self.folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin"))
+        for path in next(filter(None, kinds)):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for sample in range(_FINGERPRINT_SAMPLES):
+                    file.seek(size * sample // _FINGERPRINT_SAMPLES)
+                    digest.update(file.read(_FINGERPRINT_BYTES))
+        return digest.hexdigest()[:32]
 
     def _holds(self, pattern: str) -> bool:
         """Whether all the shards are here. Their names end in `-of-<count>`."""
@@ -96,14 +127,17 @@ def open_checkpoint(source: str) -> Checkpoint:
     if scheme := fields.get("quantization_config") or fields.get("quantization"):
         method = scheme.get("quant_method", "unknown method")
         raise SetupError(f"quantised checkpoints ({method}) are not supported; use the original")
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return Checkpoint(source, folder, config, _kind(config))
+    if is_renamed(fields):
+        config = AutoConfig.for_model(**with_stock_names(fields))
+    else:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    kind = "decision model" if is_for_decisions(folder, config.model_type) else _kind(config)
+    return Checkpoint(source, folder, config, kind, is_renamed(fields))
 
 
-def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=False
-    )
+def load_tokenizer(folder: Path, *, is_renamed: bool = False) -> PreTrainedTokenizerBase:
+    source: Any = Qwen2Tokenizer if is_renamed else AutoTokenizer
+    tokenizer: PreTrainedTokenizerBase = source.from_pretrained(folder, trust_remote_code=False)
     # With no tokenizer files, transformers builds one that knows only its control tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise SetupError("it has no tokenizer files; name another source with --tokenizer")
@@ -127,9 +161,11 @@ def _fetch(source: str, patterns: list[str], *, show_progress: bool = False) -> 
         raise SetupError("it is a file; name the folder that holds config.json")
     # The hub's own bar counts bytes only on a terminal, so a container's log would show nothing.
     bar = tqdm if show_progress else None
+    # A `*` matches slashes too, and subfolders often hold the same files in other formats.
+    subfolders = None if any("/" in pattern for pattern in patterns) else "*/*"
     try:
         folder = snapshot_download(
-            source, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=bar
+            source, allow_patterns=patterns, ignore_patterns=subfolders, tqdm_class=bar
         )
         return Path(folder)
     except IncompleteSnapshotError as error:
@@ -152,9 +188,14 @@ def _kind(config: PreTrainedConfig) -> ModelKind:
         if config.num_labels not in (1, 2):
             raise SetupError(f"it has {config.num_labels} labels, and a reranker has one or two")
         return "reranker"
-    # A vision-language checkpoint serves as its text model.
     generates = architecture.endswith(("ForCausalLM", "ForConditionalGeneration"))
-    is_decoder = causal_class and not config.is_encoder_decoder
+    is_decoder = (causal_class or _has_vision(config)) and not config.is_encoder_decoder
     if is_decoder and (generates or architecture == causal_class):
         return "language model"
     raise SetupError(f"{architecture} is neither a causal language model nor a cross-encoder")
+
+
+def _has_vision(config: PreTrainedConfig) -> bool:
+    is_text_only = (config.architectures or [""])[0].endswith("ForCausalLM")
+    is_known = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return is_known and not is_text_only and getattr(config, "vision_config", None) is not None

@@ -1,7 +1,7 @@
 """What each token id spells. Grammar masks and reply text read the same table, so they agree."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -56,6 +56,14 @@ def mid_text_encodings(text: str, encode: Callable[[str], list[int]]) -> Iterato
     for lead in ("", "\n"):
         tokens = encode(lead + text)
         yield from (tokens[skip:] for skip in range(3))
+
+
+def shared_length(sequences: Iterable[Sequence[int]]) -> int:
+    """How many leading tokens all the sequences have in common."""
+    # The first and the last in order differ no later than any other two.
+    ordered = sorted(map(tuple, sequences))
+    pairs = zip(ordered[0], ordered[-1], strict=False)
+    return next((at for at, (low, high) in enumerate(pairs) if low != high), len(ordered[0]))
 
 
 def check_tokenizer_fits(tokenizer: PreTrainedTokenizerBase, size: int) -> None:

@@ -2,24 +2,49 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
+from backends.base import Backend
 from gateway.chat.model import LanguageModel
+from gateway.decisions.decider import Decider
 from gateway.rerank.service import Reranker
+from schemas.decisions import DEFAULT_MODEL, DecisionOptions
 from schemas.errors import InvalidRequestError, ModelNotFoundError
-from schemas.models import ModelCard, ModelKind
+from schemas.models import ModelCard, ModelKind, ModelList
 
-Model = LanguageModel | Reranker
+
+@dataclass(frozen=True)
+class DecisionModel:
+    """One that can do nothing else."""
+
+    backend: Backend
+
+
+Model = LanguageModel | Reranker | DecisionModel
 ModelT = TypeVar("ModelT", LanguageModel, Reranker)
 
-_KINDS: Mapping[type[Model], ModelKind] = {LanguageModel: "language model", Reranker: "reranker"}
+# In the order of preference for decisions.
+_KINDS: Mapping[type[Model], ModelKind] = {
+    DecisionModel: "decision model",
+    LanguageModel: "language model",
+    Reranker: "reranker",
+}
 
 
 class Registry:
     """One model may stand under several names."""
 
-    def __init__(self, models: Mapping[str, Model]) -> None:
+    def __init__(
+        self,
+        models: Mapping[str, Model],
+        deciders: Mapping[str, Decider] = {},
+        decision_model: str | None = None,
+    ) -> None:
         self.models = models
+        self.deciders = deciders
+        self._decision_model = decision_model
         self._created = int(time.time())
 
     def pick(self, kind: type[ModelT], name: str | None) -> tuple[str, ModelT]:
@@ -36,6 +61,26 @@ class Registry:
             raise InvalidRequestError(message, param="model")
         return next(iter(fitting.items()))
 
+    def pick_decider(self, request: DecisionOptions) -> tuple[str, Decider]:
+        if (name := request.model) in (None, "", DEFAULT_MODEL) and name not in self.deciders:
+            name = self._decision_model or min(
+                self.deciders, key=partial(self._rank, request), default=None
+            )
+        if name is None or name not in self.deciders:
+            raise self._not_found(
+                f"model `{name[:200]}` for decisions" if name else "model for decisions"
+            )
+        return name, self.deciders[name]
+
+    def _rank(self, request: DecisionOptions, name: str) -> tuple[bool, bool, int]:
+        lacks_readout = request.readout not in ("auto", *self.deciders[name].readouts)
+        return lacks_readout, name != DEFAULT_MODEL, list(_KINDS).index(type(self.models[name]))
+
+    @property
+    def takes_images(self) -> bool:
+        readouts = (each for one in self.deciders.values() for each in one.readouts.values())
+        return any(readout.takes_images for readout in readouts)
+
     def card(self, name: str) -> ModelCard:
         if (model := self.models.get(name)) is None:
             raise self._not_found(f"model `{name[:200]}`")
@@ -48,8 +93,23 @@ class Registry:
             "max_model_len": model.backend.context_length,
         }
 
-    def cards(self) -> list[ModelCard]:
-        return [self.card(name) for name in self.models]
+    def listing(self) -> ModelList:
+        cards = [self.card(name) for name in self.models]
+        descriptions = {
+            card["id"]: f"A {card['kind']}." for card in cards if card["id"] in self.deciders
+        }
+        if descriptions:
+            default, _ = self.pick_decider(DecisionOptions())
+            descriptions.setdefault(DEFAULT_MODEL, f"The default for decisions: {default}.")
+        loaded = time.strftime("%Y-%m-%d", time.gmtime(self._created))
+        return {
+            "object": "list",
+            "data": cards,
+            "models": [
+                {"name": name, "description": text, "release_date": loaded}
+                for name, text in descriptions.items()
+            ],
+        }
 
     def close(self) -> None:
         for model in self.models.values():

@@ -8,11 +8,12 @@ from typing_extensions import TypedDict
 
 from schemas.generation import MAX_TOP_LOGPROBS, Envelope, GenerationRequest, ReplyChoice
 from schemas.tools import MAX_TOOLS, Function, NamedTool, PastToolCall, Tool, ToolCall
-from schemas.wire import Unsupported, Wire, field_error, neutral_at
+from schemas.wire import Tagged, Unsupported, Wire, field_error, neutral_at
 
 MAX_MESSAGES = 10_000
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ImageDetail = Literal["auto", "low", "high", "original"]
 Budget = Annotated[int, Field(ge=-1, lt=2**31)]
 
 EFFORT_BUDGETS = dict(zip(get_args(Effort), (0, 128, 1024, 2048, 4096, 8192, 16384), strict=True))
@@ -20,14 +21,27 @@ THINKING_SWITCHES = frozenset({"enable_thinking", "thinking"})
 _BUDGET_ALIASES = ("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
 
 
-class TextPart(Wire):
+class ImageUrl(Wire):
+    url: str
+    """A base64 data URL."""
+    detail: ImageDetail = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_string_is_the_url(cls, data: Any) -> Any:
+        return {"url": data} if isinstance(data, str) else data
+
+
+class ContentPart(Tagged):
     harmless = frozenset({"annotations", "cache_control", "id", "index", "prompt_cache_breakpoint"})
     unsupported: ClassVar[Mapping[str, Unsupported]] = dict.fromkeys(
-        ("image_url", "input_audio", "file"), Unsupported(nearest="text")
+        ("input_audio", "file"), Unsupported(nearest="text")
     )
+    shapes = {"text": ("text",), "image_url": ("image_url",)}
 
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "image_url"]
+    text: str = ""
+    image_url: ImageUrl | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -45,7 +59,7 @@ class Message(Wire):
     aliases: ClassVar[Mapping[str, str]] = {"reasoning": "reasoning_content"}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] | str = ""
+    content: list[ContentPart] | str = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[PastToolCall] = []
@@ -56,8 +70,14 @@ class Message(Wire):
         content = self.content
         return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
+    @property
+    def has_images(self) -> bool:
+        return isinstance(self.content, list) and any(part.image_url for part in self.content)
+
     @model_validator(mode="after")
     def _check_content(self) -> Self:
+        if self.has_images and self.role != "user":
+            raise field_error("content", "only a user message can hold images")
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise field_error("content", f"a {self.role} message needs it")
         if self.tool_calls and self.role != "assistant":

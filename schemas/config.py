@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from pydantic_core import PydanticCustomError
 
+from schemas.decisions import ReadoutName
 from schemas.wire import Wire, field_error
 
 DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "cross-encoder/ms-marco-MiniLM-L6-v2")
@@ -22,6 +23,10 @@ def _device_name(value: Any) -> Any:
 
 def _dtype_name(value: Any) -> Any:
     return _VLLM_DTYPES.get(name := str(value).lower(), name)
+
+
+def _lower(value: Any) -> Any:
+    return str(value).lower()
 
 
 def _split_commas(value: Any) -> Any:
@@ -47,6 +52,7 @@ class ModelOptions(Wire):
     reasoning_end: Name | None = None
     reasoning_closing: Name | None = None
     reasoning_grace: float = Field(0.1, ge=0, le=10)
+    readout: Annotated[ReadoutName | Literal["auto"], BeforeValidator(_lower)] = "auto"
     served_model_name: Annotated[list[Name], BeforeValidator(_split_commas)] = []
 
 
@@ -67,6 +73,8 @@ class Settings(ModelOptions):
     models: Annotated[list[ModelSettings], BeforeValidator(_split_commas)] = Field(
         [ModelSettings(model=model) for model in DEFAULT_MODELS], min_length=1
     )
+    decision_model: Name | None = None
+    calibration: Annotated[list[Name], BeforeValidator(_split_commas)] = []
     host: Name = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
 
@@ -92,4 +100,6 @@ class Settings(ModelOptions):
         names = [name for model in self.named_models() for name in model.names]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise field_error("models", f"two models are named {repeated!r}")
+        if self.decision_model not in (None, *names):
+            raise field_error("decision_model", f"must be one of: {', '.join(names)}")
         return self

@@ -1,6 +1,6 @@
 """The one error tree. The HTTP layer and the command line each translate it once."""
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
 from typing_extensions import TypedDict
 
@@ -39,9 +39,9 @@ class SetupError(LogitgateError):
 class BackendError(LogitgateError):
     """A backend failed while it worked on a valid request."""
 
-    @classmethod
-    def failed_pass(cls) -> Self:
-        return cls("The model failed on this request's batch. The server's log has the cause.")
+
+class DeviceMemoryError(BackendError):
+    """A forward pass needed more memory than the device had left."""
 
 
 class UnavailableError(LogitgateError):
@@ -58,7 +58,7 @@ class ModelNotFoundError(InvalidRequestError):
     code = "model_not_found"
 
 
-class BodyTooLargeError(InvalidRequestError):
+class TooLargeError(InvalidRequestError):
     status = 413
     code = "request_too_large"
 
@@ -66,13 +66,27 @@ class BodyTooLargeError(InvalidRequestError):
 class ContextLengthError(InvalidRequestError):
     code = "context_length_exceeded"
 
-    def __init__(self, cause: str, context_length: int, *, param: str) -> None:
+    def __init__(self, cause: str, context_length: int, *, param: str | None) -> None:
+        self.cause, self.limit = cause, context_length
         # LangChain recognises an overflow by the code in the message, not by the code field.
         super().__init__(
             f"This model's maximum context length is {context_length} tokens, but {cause} "
             f"({self.code}).",
             param=param,
         )
+
+
+class DecisionLengthError(ContextLengthError):
+    """The same fault, as clients of the decision routes know it."""
+
+    status = 413
+    code = "max_tokens_exceeded"
+
+
+def require_at_most(limit: int, count: int, things: str, param: str) -> None:
+    if count > limit:
+        message = f"There are {count} {things}, which is {count - limit} over the limit of {limit}."
+        raise TooLargeError(message, param=param)
 
 
 def first_line(error: BaseException) -> str:

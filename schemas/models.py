@@ -4,7 +4,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-ModelKind = Literal["language model", "reranker"]
+ModelKind = Literal["language model", "reranker", "decision model"]
 
 
 class ModelCard(TypedDict):
@@ -16,6 +16,14 @@ class ModelCard(TypedDict):
     max_model_len: int
 
 
+class SystemOneCard(TypedDict):
+    name: str
+    description: str
+    release_date: str
+
+
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
+    models: list[SystemOneCard]
+    """The same models and `jev-latest`, as System One clients read them."""

@@ -1,16 +1,19 @@
 """The rule for every object a user sends: each field is honoured, harmless or refused."""
 
+import codecs
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic_core import ErrorDetails, PydanticCustomError, from_json
+
+from schemas.errors import InvalidRequestError
 
 _LONGEST_QUOTED_NAME = 64
-_UNION_MEMBERS = ("bool", "str", "Document", "NamedTool", "TextPart")
+_UNION_MEMBERS = ("bool", "int", "str", "ContentPart", "Document", "NamedTool")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,14 @@ class Unsupported:
 
     neutral: tuple[object, ...] = ()
     nearest: str | None = None
+
+
+def parse_json(data: bytes, subject: str) -> Any:
+    """Unlike the standard parser, this one bounds nesting and refuses lone surrogates."""
+    try:
+        return from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidRequestError(f"{subject} is not valid JSON in UTF-8: {error}") from error
 
 
 def neutral_at(**defaults: object) -> dict[str, Unsupported]:
@@ -90,3 +101,23 @@ class Wire(BaseModel):
                 hint = f"; the nearest supported field is `{rule.nearest}`" if rule.nearest else ""
                 raise field_error(name, f"this server can't honour it{hint}")
         return kept
+
+
+class Tagged(Wire):
+    """An object whose `type` says which of its fields it has."""
+
+    shapes: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Each type's own fields. A name that ends in `?` may be left out."""
+
+    type: str
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        own, given = self.shapes[self.type], self.model_fields_set
+        for field in own:
+            if not field.endswith("?") and field not in given:
+                raise field_error(field, f"the type `{self.type}` needs it")
+        others = {name.rstrip("?") for shape in self.shapes.values() for name in shape}
+        if foreign := given & others - {name.rstrip("?") for name in own}:
+            raise field_error(min(foreign), f"the type `{self.type}` has no such field")
+        return self

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 FLAT_ATTENTION = "logitgate"
 
@@ -73,6 +73,12 @@ def _flat_attention(
 
 
 AttentionInterface.register(FLAT_ATTENTION, _flat_attention)
+
+
+def set_text_attention(model: PreTrainedModel, name: str) -> None:
+    """Leaves a vision tower as it is."""
+    is_composite = model.config.get_text_config() is not model.config
+    model.set_attn_implementation({"text_config": name} if is_composite else name)
 
 
 def dense_attention(

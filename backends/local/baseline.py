@@ -1,7 +1,7 @@
 """The yardstick for benchmarks: transformers' own `generate`, one request at a time."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from transformers import AutoModelForCausalLM
@@ -11,28 +11,28 @@ from backends.local import devices
 from backends.local.loading import load_weights
 
 
-def time_stock_generate(
-    source: str,
-    conversations: Sequence[list[dict[str, str]]],
-    tokens: int,
-    sampling: Mapping[str, float],
-) -> list[float]:
-    """Tokens a second for each conversation, on the device and dtype that a server would pick."""
-    device = devices.choose_device("auto")
-    dtype = devices.choose_dtype("auto", device)
-    with loading(source):
-        checkpoint = open_checkpoint(source)
-        tokenizer = load_tokenizer(checkpoint.folder)
-        model: Any = load_weights(AutoModelForCausalLM, checkpoint.fetch_weights(), device, dtype)
+class StockModel:
+    """On the device, and in the dtype, that a server would pick."""
 
-    def rate(messages: list[dict[str, str]], count: int) -> float:
-        inputs: Any = tokenizer.apply_chat_template(
+    def __init__(self, source: str) -> None:
+        device = devices.choose_device("auto")
+        dtype = devices.choose_dtype("auto", device)
+        with loading(source):
+            checkpoint = open_checkpoint(source)
+            self._tokenizer = load_tokenizer(checkpoint.folder)
+            self._model: Any = load_weights(
+                AutoModelForCausalLM, checkpoint.fetch_weights(), device, dtype
+            )
+        self.seconds([{"role": "user", "content": "Warm up."}], 8, {})
+
+    def seconds(
+        self, messages: list[dict[str, str]], tokens: int, sampling: Mapping[str, float]
+    ) -> float:
+        """How long it takes to reply with that many tokens."""
+        inputs: Any = self._tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt"
         )
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "top_k": 0, **sampling}
         start = time.perf_counter()
-        model.generate(**inputs.to(device), do_sample=True, top_k=0, **lengths, **sampling).tolist()
-        return count / (time.perf_counter() - start)
-
-    rate(conversations[0], 8)
-    return [rate(messages, tokens) for messages in conversations]
+        self._model.generate(**inputs.to(self._model.device), do_sample=True, **options).tolist()
+        return time.perf_counter() - start

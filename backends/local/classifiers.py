@@ -1,6 +1,6 @@
 """Runs a sequence classifier on many pairs: unpadded if it is built like BERT, else one by one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
 from typing import Any
 
@@ -15,6 +15,8 @@ from backends.local.attention import (
     NotFlatError,
     dense_attention,
 )
+
+Classifier = Callable[[Sequence[Pair]], list[float]]
 
 # Keeps the memory for scores linear in a pair's length.
 _BLOCK_ROWS = 256
@@ -37,6 +39,8 @@ def _inputs(pairs: Sequence[Pair], device: torch.device) -> dict[str, Tensor]:
 def _margins(logits: Tensor) -> list[float]:
     """With two labels, the difference is the logit of the second, which means relevant."""
     logits = logits.float()
+    if not logits.isfinite().all():
+        raise FloatingPointError("the margins are not finite")
     return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import psutil
 import torch
 
 from schemas.config import Dtype
-from schemas.errors import SetupError
+from schemas.errors import BackendError, DeviceMemoryError, SetupError
 
 _CPU_CACHE_BYTES = 640 * 2**20
 
@@ -46,6 +47,19 @@ def return_freed_memory() -> None:
     """Packing frees hundreds of megabytes in pieces, which glibc would keep."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def failed_pass(error: Exception) -> BackendError:
+    """What a client may know of a failure. torch's own text can name other processes."""
+    text = str(error)
+    # The CPU's allocator raises a plain RuntimeError.
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in text:
+        figures = re.findall(r"(?:ried to allocate|total capacity of|of which) [\d.]+ \w+", text)
+        labels = ("the pass asked for", "the device has", "and its free memory was")
+        sizes = (" ".join(figure.split()[-2:]) for figure in figures)
+        detail = ", ".join(map(" ".join, zip(labels, sizes, strict=False)))
+        return DeviceMemoryError(f"The device ran out of memory{detail and ': '}{detail}.")
+    return BackendError("The model failed on this request's batch. The server's log has the cause.")
 
 
 def choose_device(name: str) -> torch.device:

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from backends.base import Token
+from backends.local.devices import failed_pass
 from backends.local.jobs import Decoding, Job, Scoring
 from backends.local.prefix_cache import PrefixCache
 from backends.local.runners.base import Runner
 from backends.local.sampling import pick
 from backends.local.scheduler import Limits, Scheduler, Step
 from backends.local.worker import Letter
-from schemas.errors import BackendError, LogitgateError
+from schemas.errors import LogitgateError
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +39,10 @@ class LanguageEngine:
         step = self.scheduler.plan()
         try:
             return self._run(step)
-        except Exception:
+        except Exception as error:
             logger.exception("A forward pass failed")
             self.scheduler.abandon(step)
-            return [(job.mailbox, BackendError.failed_pass()) for job in step.members]
+            return [(job.mailbox, failed_pass(error)) for job in step.members]
 
     def _run(self, step: Step[Job]) -> list[Letter]:
         logits = self.runner.forward(step.batch).float()
@@ -55,11 +56,12 @@ class LanguageEngine:
     def _score(self, jobs: dict[Scoring, list[int]], logits: Tensor) -> Iterator[Letter]:
         if not jobs:
             return
-        rows = [row for its_rows in jobs.values() for row in its_rows]
-        targets = [token for job, read in jobs.items() for token in job.unscored[: len(read)]]
-        logprobs = iter(logits.log_softmax(-1)[rows, targets].tolist())
-        for job, its_rows in jobs.items():
-            job.logprobs += [next(logprobs) for _ in its_rows]
+        wanted = {job: list(zip(rows, job.unscored, strict=False)) for job, rows in jobs.items()}
+        cells = [(row, t) for reads in wanted.values() for row, tokens in reads for t in tokens]
+        rows, columns = map(list, zip(*cells, strict=True))
+        logprobs = iter(logits.log_softmax(-1)[rows, columns].tolist())
+        for job, reads in wanted.items():
+            job.logprobs += [{token: next(logprobs) for token in tokens} for _, tokens in reads]
             if not job.unscored:
                 self.remove(job)
                 yield job.mailbox, None

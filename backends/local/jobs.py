@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from backends.base import Chunk, Generation, Token
+from backends.base import Branch, Chunk, Generation, Token
 from backends.local import scheduler
 from backends.local.grammar import GrammarMask
 from backends.local.sampling import Sampler
@@ -18,7 +18,7 @@ class Decoding(scheduler.Sequence):
 
     def __init__(self, generation: Generation, mailbox: Mailbox[Chunk]) -> None:
         prompt = generation.prompt
-        super().__init__(list(prompt), len(prompt) - 1, generation.cache_scope)
+        super().__init__(list(prompt), len(prompt) - 1, generation.cache_scope, generation.images)
         self.generation = generation
         self.sampler = Sampler(generation.sampling, prompt, generation.replied)
         self.mailbox = mailbox
@@ -95,18 +95,24 @@ class Decoding(scheduler.Sequence):
 
 
 class Scoring(scheduler.Sequence):
+    """Scores all of a branch's continuations that are `stem` and one more token."""
+
     def __init__(
-        self, context: Sequence[int], continuation: Sequence[int], scope: str, done: Mailbox[None]
+        self, branch: Branch, stem: Sequence[int], scope: str, done: Mailbox[None]
     ) -> None:
         # The last token is only predicted, so it never goes through the model.
-        super().__init__([*context, *continuation[:-1]], len(context) - 1, scope)
+        context = branch.context
+        super().__init__([*context, *stem], len(context) - 1, scope, branch.images)
         self.mailbox = done
-        self.logprobs: list[float] = []
-        self._continuation = continuation
+        self.endings: list[int] = []
+        self.logprobs: list[dict[int, float]] = []
+        """For each position read so far, those of the tokens that are wanted there."""
+        self._stem = stem
 
     @property
-    def unscored(self) -> Sequence[int]:
-        return self._continuation[len(self.logprobs) :]
+    def unscored(self) -> list[list[int]]:
+        """For each position still to read, the tokens that are wanted there."""
+        return [*([token] for token in self._stem), self.endings][len(self.logprobs) :]
 
 
 Job = Decoding | Scoring

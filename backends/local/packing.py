@@ -68,10 +68,10 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
-def pack_linear_layers(model: nn.Module) -> None:
+def pack_linear_layers(model: nn.Module, spare: Sequence[nn.Module] = ()) -> None:
     """Changes the model in place. Code that reads a replaced layer's `weight` then fails."""
     for names in _SIBLINGS:
-        for parent in _parents(model):
+        for parent in _parents(model, spare):
             layers = [getattr(parent, name, None) for name in names]
             linears = [layer for layer in layers if type(layer) is nn.Linear]
             kinds = {(layer.in_features, layer.bias is None) for layer in linears}
@@ -79,15 +79,16 @@ def pack_linear_layers(model: nn.Module) -> None:
                 product = _SharedProduct(linears)
                 for index, name in enumerate(names):
                     setattr(parent, name, _Sibling(product, index))
-    for parent in _parents(model):
+    for parent in _parents(model, spare):
         for name, layer in parent.named_children():
             # Exact types: a subclass may do more than multiply.
-            if type(layer) is nn.Linear or type(layer) is Conv1D:
+            if (type(layer) is nn.Linear or type(layer) is Conv1D) and layer not in spare:
                 setattr(parent, name, PackedLinear([layer]))
     # What is left still points into the mapped checkpoint, and would keep all of it in memory.
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()
 
 
-def _parents(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if any(module.children())]
+def _parents(model: nn.Module, spare: Sequence[nn.Module]) -> list[nn.Module]:
+    spared = {module for part in spare for module in part.modules()}
+    return [each for each in model.modules() if any(each.children()) and each not in spared]

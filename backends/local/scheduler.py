@@ -10,15 +10,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from backends.base import Images
 from backends.local.prefix_cache import Parent, PrefixCache
 
 
 class Sequence:
-    def __init__(self, tokens: list[int], read_from: int, scope: str = "") -> None:
+    def __init__(
+        self, tokens: list[int], read_from: int, scope: str = "", images: Images | None = None
+    ) -> None:
         self.tokens = tokens
         self.read_from = read_from
         """The first position whose logits are still wanted. All later ones are wanted too."""
-        self.scope = scope
+        self.scope = scope if images is None else f"{images.digest}:{scope}"
+        self.images = images
         self.slots = array("q")
         self.cached_tokens: int | None = None
         """How many tokens it found computed when it was first admitted."""
@@ -38,6 +42,7 @@ class Span:
     tokens: list[int]
     slots: "array[int]"
     start: int
+    images: Images | None = None
 
 
 @dataclass
@@ -152,7 +157,7 @@ class Scheduler(Generic[SequenceT]):
             sequence.slots.append(self.cache.insert(sequence.tip, token))
             batch.fresh[sequence.slots[-1]] = None
         if start < end:
-            batch.spans.append(Span(tokens, sequence.slots[:], start))
+            batch.spans.append(Span(tokens, sequence.slots[:], start, sequence.images))
             for row, slot in enumerate(sequence.slots[start:], batch.size):
                 batch.rows.setdefault(slot, row)
             batch.size += end - start

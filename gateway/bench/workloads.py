@@ -22,6 +22,16 @@ _EVENT_FIELDS = {
     "mood": {"enum": ["positive", "neutral", "negative"]},
     "finished": {"type": "boolean"},
 }
+QUESTIONS = [
+    (f"Which {subject} best fits the {part} of this report?", options.split(", "))
+    for part in ("start", "middle", "end", "whole")
+    for subject, options in (
+        ("topic", "daily work, sport, crime, politics"),
+        ("tone", "calm, excited, angry, very sad"),
+        ("audience", "children, neighbours, lawyers, foreign visitors"),
+        ("priority", "low, medium, high, most urgent"),
+    )
+]
 EVENT_SCHEMA = {
     "type": "object",
     "properties": _EVENT_FIELDS,
@@ -92,6 +102,28 @@ def _rerank(engine: str) -> Callable[[], Json]:
     }
 
 
+def decision_state() -> str:
+    return sentences(51)
+
+
+def letter_chats() -> list[list[dict[str, str]]]:
+    """A decision as a server with no such route takes it: one chat for each question."""
+    state = decision_state()
+    texts = (
+        "\n".join([state, "", text, *map("{}. {}".format, "ABCD", options), "Reply with a letter."])
+        for text, options in QUESTIONS
+    )
+    return [[{"role": "user", "content": text}] for text in texts]
+
+
+def _decide(engine: str) -> Callable[[], Json]:
+    questions = {
+        str(number): {"type": "choice", "instructions": text, "criteria": dict.fromkeys(options)}
+        for number, (text, options) in enumerate(QUESTIONS)
+    }
+    return lambda: {"state": decision_state(), "questions": questions}
+
+
 def _tokens_out(reply: Json) -> int:
     return int(reply["usage"]["completion_tokens"])
 
@@ -119,5 +151,8 @@ WORKLOADS = {
     "prefill": Workload("chat/completions", "tokens/s", 1, 4, _prefill, _tokens_in),
     "choice": Workload("chat/completions", "requests/s", 4, 25, _choice, _is_label),
     "json": Workload("chat/completions", "replies/s", 4, 8, _json, _is_event),
+    "decide": Workload(
+        "systemone", "questions/s", 1, 4, _decide, lambda reply: len(reply["answers"])
+    ),
     "rerank": Workload("rerank", "documents/s", 1, 5, _rerank, _documents),
 }

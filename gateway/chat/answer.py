@@ -102,7 +102,7 @@ async def _score(turn: Turn, plan: ScoringPlan, rules: TextRules) -> None:
     """Scores every option, and reads the pick as if it had been decoded."""
     generation, context = turn.plan.generation, tuple(turn.context)
     if context not in plan.started:
-        branches = [Branch(context, plan.spellings)]
+        branches = [Branch(context, plan.spellings, generation.images)]
         scoring = turn.plan.model.backend.score(branches, generation.cache_scope)
         plan.started[context] = asyncio.create_task(scoring)
     (scores,) = await plan.started[context]

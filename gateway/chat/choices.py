@@ -11,13 +11,17 @@ def distribution(
     options: Sequence[str], token_logprobs: Sequence[Sequence[float]]
 ) -> list[ChoiceLogprob]:
     logprobs = [max(math.fsum(tokens), LOWEST_LOGPROB) for tokens in token_logprobs]
-    best = max(logprobs)
-    weights = [math.exp(logprob - best) for logprob in logprobs]
-    total = math.fsum(weights)
     return [
-        {"choice": option, "logprob": logprob, "probability": weight / total}
-        for option, logprob, weight in zip(options, logprobs, weights, strict=True)
+        {"choice": option, "logprob": logprob, "probability": share}
+        for option, logprob, share in zip(options, logprobs, softmax(logprobs), strict=True)
     ]
+
+
+def softmax(logits: Sequence[float]) -> list[float]:
+    best = max(logits)
+    weights = [math.exp(logit - best) for logit in logits]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
 
 
 def choose(scored: Sequence[ChoiceLogprob], temperature: float, seed: int) -> int:

@@ -1,16 +1,24 @@
 """A request's messages and tools as a chat template takes them."""
 
-from typing import Any
+from itertools import groupby
+from typing import Any, cast
 
 from gateway.chat.template import TemplateFacts
+from gateway.images import Picture, check_count, decode, refuse_pictures
 from gateway.tools.prompted import Messages, with_tools_as_text
-from schemas.chat import ChatRequest, Message
+from schemas.chat import ChatRequest, ContentPart, Message
 
 
 def template_inputs(
-    request: ChatRequest, facts: TemplateFacts
+    request: ChatRequest, facts: TemplateFacts, *, takes_images: bool
 ) -> tuple[Messages, list[dict[str, Any]] | None]:
-    messages = [_plain(message) for message in request.messages]
+    """Decodes any images, so call it off the event loop."""
+    pictures = [_pictures(message, at) for at, message in enumerate(request.messages)]
+    all_pictures = [picture for own in pictures for picture in own]
+    if not takes_images:
+        refuse_pictures(all_pictures)
+    check_count(all_pictures, "messages")
+    messages = list(map(_plain, request.messages, pictures))
     # Shown tools that it may not call, a model tends to write a call as text.
     shown = request.tools if request.callable_functions else []
     tools = [{"type": "function", "function": tool.function.model_dump()} for tool in shown]
@@ -19,7 +27,27 @@ def template_inputs(
     return messages, tools or None
 
 
-def _plain(message: Message) -> dict[str, Any]:
+def _pictures(message: Message, at: int) -> list[Picture]:
+    parts = message.content if isinstance(message.content, list) else []
+    return [
+        Picture.from_url(image.url, f"messages[{at}].content[{place}]", image.detail)
+        for place, part in enumerate(parts)
+        if (image := part.image_url)
+    ]
+
+
+def _parts(parts: list[ContentPart], pictures: list[Picture]) -> list[dict[str, Any]]:
+    images = map(decode, pictures)
+    written: list[dict[str, Any]] = []
+    for is_text, run in groupby(parts, lambda part: part.type == "text"):
+        if is_text:
+            written.append({"type": "text", "text": "\n".join(part.text for part in run)})
+        else:
+            written += [{"type": "image", "image": next(images)} for _ in run]
+    return written
+
+
+def _plain(message: Message, pictures: list[Picture]) -> dict[str, Any]:
     calls = [
         {
             "id": call.id,
@@ -30,7 +58,9 @@ def _plain(message: Message) -> dict[str, Any]:
     ]
     fields = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": message.text,
+        "content": _parts(cast(list[ContentPart], message.content), pictures)
+        if pictures
+        else message.text,
         "name": message.name,
         "reasoning_content": message.reasoning_content,
         "tool_call_id": message.tool_call_id,

@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from backends.base import LanguageBackend, Sampling
 from backends.sandbox import Sandbox
+from backends.vision import VisionProcessor
 from backends.vocabulary import Vocabulary
 from gateway.chat.prompt import Prompter
 from gateway.chat.template import Markers, TemplateFacts
@@ -64,8 +65,9 @@ def assemble(
     defaults: Sampling,
     sandbox: Sandbox,
     options: ModelOptions,
+    vision: VisionProcessor | None = None,
 ) -> LanguageModel:
-    prompter = Prompter(tokenizer, template, vocabulary, backend.context_length)
+    prompter = Prompter(tokenizer, template, vocabulary, backend.context_length, vision)
     markers = template.markers
     added = tokenizer.get_added_vocab().items()
     return LanguageModel(

@@ -8,9 +8,11 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
+from backends.vision import Prompt, VisionProcessor
 from backends.vocabulary import Vocabulary, mid_text_encodings
 from gateway.chat.messages import template_inputs
 from gateway.chat.template import TemplateFacts
+from gateway.tools.prompted import Messages
 from schemas.chat import THINKING_SWITCHES, ChatRequest
 from schemas.errors import ContextLengthError, InvalidRequestError, first_line
 from schemas.wire import suggestion
@@ -25,6 +27,12 @@ _RESERVED_VARIABLES = frozenset(
 )
 
 
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for each in messages %}{{ each.content + '\\n' }}{% endfor %}"
+)
+_WORD_JOINER = "\u2060"
+
+
 class Prompter:
     """Its methods may take a while and are safe to call from any thread."""
 
@@ -34,7 +42,10 @@ class Prompter:
         facts: TemplateFacts,
         vocabulary: Vocabulary,
         context_length: int,
+        vision: VisionProcessor | None = None,
     ) -> None:
+        self.takes_images = vision is not None
+        self._vision = vision
         self.has_template = bool(tokenizer.chat_template)
         self.end_of_text: int | None = tokenizer.eos_token_id
         self._tokenizer = tokenizer
@@ -45,43 +56,78 @@ class Prompter:
         self._variables = facts.variables - _RESERVED_VARIABLES - set(tokenizer.special_tokens_map)
         tags = [text for text in tokenizer.get_added_vocab() if not text.isspace()]
         self._added_token = re.compile("|".join(map(re.escape, tags)) or "(?!)")
+        self._added_token_start = re.compile(f"(?={self._added_token.pattern}).", re.DOTALL)
         # Each call sets on the shared tokenizer whether control tokens are parsed.
         self._lock = threading.Lock()
 
-    def chat(self, request: ChatRequest) -> list[int]:
+    def chat(self, request: ChatRequest) -> Prompt:
         if not self.has_template:
             raise InvalidRequestError(
                 "This model has no chat template. Use /v1/completions, or start the server "
                 "with --chat-template.",
                 param="model",
             )
-        messages, tools = template_inputs(request, self._facts)
-        variables = self._template_variables(request)
-        self._check_characters(self._texts([messages, tools, variables]), "messages")
+        messages, tools = template_inputs(request, self._facts, takes_images=self.takes_images)
+        prompt = self._render(
+            messages,
+            self._template_variables(request),
+            "messages",
+            tools=tools,
+            add_generation_prompt=request.opens_turn,
+            continue_final_message=request.continue_final_message,
+        )
+        self._check_prompt(prompt.tokens, "messages")
+        return prompt
+
+    def own(self, messages: Messages, param: str, *, thinks: bool) -> Prompt:
+        """A conversation that we wrote, up to the reply. The caller checks that it fits."""
+        return self._render(
+            messages,
+            dict.fromkeys(THINKING_SWITCHES, thinks),
+            param,
+            add_generation_prompt=True,
+            **({} if self.has_template else {"chat_template": _PLAIN_TEMPLATE}),
+        )
+
+    def _render(
+        self, messages: Messages, variables: dict[str, Any], param: str, **options: Any
+    ) -> Prompt:
+        self.check_characters(self._texts([messages, options.get("tools"), variables]), param)
+        has_images = any(isinstance(message["content"], list) for message in messages)
         try:
+            if self._vision and has_images:
+                # A processor takes a variable that the template doesn't read for a setting.
+                read = {name: variables[name] for name in variables.keys() & self._variables}
+                return self._vision.encode(self._inert(messages), **self._inert(options | read))
             with self._lock:
                 tokens = self._tokenizer.apply_chat_template(
                     messages,
-                    tools=cast(Any, tools),
-                    add_generation_prompt=request.opens_turn,
-                    continue_final_message=request.continue_final_message,
                     sanitize_control_tokens=True,
                     return_dict=False,
                     tokenizer_kwargs={"verbose": False},
+                    **options,
                     **variables,
                 )
         except Exception as error:  # A template is a program, and can raise anything.
-            raise InvalidRequestError(
-                f"The model's chat template refused the messages: {first_line(error)}",
-                param="messages",
-            ) from error
-        return self._check_prompt(cast(list[int], tokens), "messages")
+            refuser = "processor" if has_images else "chat template"
+            message = f"The model's {refuser} refused the {param}: {first_line(error)}"
+            raise InvalidRequestError(message, param=param) from error
+        return Prompt(cast(list[int], tokens))
+
+    def _inert(self, value: Any) -> Any:
+        """The value with an invisible break in each control token, which then stays text."""
+        if isinstance(value, dict):
+            return {key: self._inert(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._inert, value))
+        is_text = isinstance(value, str)
+        return self._added_token_start.sub(rf"\g<0>{_WORD_JOINER}", value) if is_text else value
 
     def plain(self, prompt: str | list[int], *, add_start: bool = True) -> list[int]:
         """The caller writes the whole prompt here, so control tokens in it count as such."""
         if isinstance(prompt, list):
             return self._check_prompt(prompt, "prompt")
-        self._check_characters([prompt], "prompt")
+        self.check_characters([prompt], "prompt")
         start = self._tokenizer.bos_token
         add_start = add_start and not (start and prompt.startswith(start))
         with self._lock:
@@ -128,10 +174,12 @@ class Prompter:
                     raise InvalidRequestError(f"A key can't hold the control token {found[0]}.")
                 yield from self._texts(item)
 
-    def _check_characters(self, texts: Iterable[str], param: str) -> None:
+    def check_characters(self, texts: Iterable[str], param: str) -> None:
         """Refuses, without tokenising it, a text that even the longest tokens couldn't fit."""
         if (characters := sum(map(len, texts))) > self._max_characters:
-            cause = f"the prompt has {characters} characters"
+            cause = (
+                f"the prompt has {characters} characters, where {self._max_characters} could fit"
+            )
             raise ContextLengthError(cause, self._context_length, param=param)
 
     def _check_prompt(self, tokens: list[int], param: str) -> list[int]:

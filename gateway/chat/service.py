@@ -7,11 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from backends.base import Generation, Sampling
+from backends.vision import Prompt
 from gateway.chat.demands import answer_grammar, call_plan, scoring_plan
 from gateway.chat.model import LanguageModel
 from gateway.chat.plan import CallPlan, Plan, ThoughtPlan
 from gateway.chat.reader import TextRules
 from gateway.chat.reply import Reply
+from gateway.chat.thinking import prompt_tail
 from schemas.chat import ChatRequest
 from schemas.completions import CompletionRequest
 from schemas.errors import ContextLengthError, InvalidRequestError
@@ -21,13 +23,11 @@ _SAMPLING_FIELDS = (
     *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-# Enough of a prompt's end to hold a marker and the whitespace after it.
-_TAIL_TOKENS = 32
 
 
 async def chat(model: LanguageModel, request: ChatRequest) -> Reply:
     prompt = await asyncio.to_thread(model.prompter.chat, request)
-    thought = _thought_plan(model, request, prompt)
+    thought = _thought_plan(model, request, prompt.tokens)
     prefix = model.template.reply_prefix if request.opens_turn and not thought else ""
     plan = await _plan(model, request, prompt, prefix, thought, await call_plan(model, request))
     return Reply([_without_markers(plan)])
@@ -36,7 +36,7 @@ async def chat(model: LanguageModel, request: ChatRequest) -> Reply:
 async def complete(model: LanguageModel, request: CompletionRequest) -> Reply:
     encode = partial(model.prompter.plain, add_start=request.add_special_tokens)
     prompts = await asyncio.to_thread(list, map(encode, request.prompt))
-    plans = [await _plan(model, request, prompt) for prompt in prompts]
+    plans = [await _plan(model, request, Prompt(prompt)) for prompt in prompts]
     echoed = request.prompt if request.echo else []
     texts = [text if isinstance(text, str) else model.vocabulary.decode(text) for text in echoed]
     return Reply(plans, [text for text in texts for _ in range(request.n)])
@@ -45,7 +45,7 @@ async def complete(model: LanguageModel, request: CompletionRequest) -> Reply:
 async def _plan(
     model: LanguageModel,
     request: GenerationRequest,
-    prompt: list[int],
+    prompt: Prompt,
     prefix: str = "",
     thought: ThoughtPlan | None = None,
     calls: CallPlan | None = None,
@@ -58,10 +58,13 @@ async def _plan(
     needed = model.reasoning.forced_tokens if thought and model.reasoning else 0
     if scoring:
         longest = max(map(len, scoring.spellings))
-        _require_room(model, prompt, needed + longest, "guided_choice", "the longest option needs")
+        _require_room(
+            model, prompt.tokens, needed + longest, "guided_choice", "the longest option needs"
+        )
     generation = Generation(
-        prompt=prompt,
-        max_tokens=_max_tokens(model, request, prompt, needed),
+        prompt=prompt.tokens,
+        images=prompt.images,
+        max_tokens=_max_tokens(model, request, prompt.tokens, needed),
         sampling=_sampling(model.defaults, request),
         stop_tokens=stop_tokens,
         min_tokens=request.min_tokens,
@@ -90,7 +93,7 @@ def _thought_plan(
     if model.reasoning is None:
         return None
     markers = model.reasoning.markers
-    tail = model.vocabulary.decode(prompt[-_TAIL_TOKENS:]).rstrip()
+    tail = prompt_tail(model, prompt)
     if request.opens_turn:
         is_open = tail.endswith(markers.start)
     else:

@@ -19,6 +19,14 @@ _KNOWN_MARKERS = (
     ("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 _QUESTION = {"role": "user", "content": "PROBE0QUESTION"}
+_AS_PARTS = """{%- set logitgate = namespace(messages=[]) -%}
+{%- for each in messages -%}
+{%- set content = each.content -%}
+{%- set parts = [dict(type="text", text=content)] if content is string else content -%}
+{%- set logitgate.messages = logitgate.messages + [dict(each, content=parts)] -%}
+{%- endfor -%}
+{%- set messages = logitgate.messages -%}
+"""
 _THOUGHT, _REPLY = "PROBE0THOUGHT", "PROBE0REPLY"
 
 
@@ -44,6 +52,16 @@ class TemplateFacts:
     markers: Markers | None = None
     call_format: CallFormat | None = None
     """None if the template has no tools, or writes their calls in a way that we don't know."""
+
+
+def taking_strings(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
+    """Some vision models' templates read a message's content only as a list of parts."""
+    candidates = (template, _AS_PARTS + template)
+    shown = (_try_render(tokenizer, [_QUESTION], chat_template=each) for each in candidates)
+    working = (
+        each for each, text in zip(candidates, shown, strict=True) if _QUESTION["content"] in text
+    )
+    return next(working, template)
 
 
 def read_template(

@@ -1,9 +1,10 @@
 """A model's thought, within a budget. The backend knows nothing of it."""
 
 import math
+from collections.abc import Sequence
 from contextlib import aclosing
 
-from gateway.chat.model import Reasoning
+from gateway.chat.model import LanguageModel, Reasoning
 from gateway.chat.plan import ThoughtPlan
 from gateway.chat.reader import TextReader, TextRules
 from gateway.chat.turn import Turn
@@ -11,6 +12,12 @@ from gateway.chat.turn import Turn
 _ANSWER_RESERVE = 256
 # Whitespace may come before the marker that opens a thought.
 _SPARE_OPENING_TOKENS = 2
+# Enough of a prompt's end to hold a marker and the whitespace after it.
+_TAIL_TOKENS = 32
+
+
+def prompt_tail(model: LanguageModel, prompt: Sequence[int]) -> str:
+    return model.vocabulary.decode(prompt[-_TAIL_TOKENS:]).rstrip()
 
 
 class Thought:

@@ -1,14 +1,20 @@
-"""Time the chat, choice, JSON and rerank workloads on any OpenAI-compatible server."""
+"""Time the chat, choice, JSON, decide and rerank workloads on any OpenAI-compatible server."""
 
 import argparse
 import asyncio
 import os
 import time
 from contextlib import aclosing
-from statistics import median
+from statistics import fmean, median
 
 from gateway.bench.client import Target
-from gateway.bench.workloads import CHAT_SAMPLING, CHAT_TOKENS, WORKLOADS, story_messages
+from gateway.bench.workloads import (
+    CHAT_SAMPLING,
+    CHAT_TOKENS,
+    WORKLOADS,
+    letter_chats,
+    story_messages,
+)
 from schemas.errors import SetupError
 
 
@@ -36,15 +42,28 @@ def run(options: argparse.Namespace) -> None:
         return
     rates, failed = asyncio.run(_time_server(options))
     if options.baseline:
-        from backends.local.baseline import time_stock_generate
-
-        conversations = [story_messages() for _ in range(options.rounds)]
-        stock = time_stock_generate(options.baseline, conversations, CHAT_TOKENS, CHAT_SAMPLING)
-        _print_row("stock generate", stock, "tokens/s")
-        for name in sorted(rates.keys() & {"chat1", "chat16"}):
-            print(f"{name} is {rates[name] / median(stock):.1f} times stock generate")
+        _compare_with_stock(options.baseline, options.rounds, rates)
     if failed or not rates:
         raise SetupError(f"Failed: {', '.join(failed)}." if failed else "No workload ran.")
+
+
+def _compare_with_stock(source: str, rounds: int, rates: dict[str, float]) -> None:
+    from backends.local.baseline import StockModel
+
+    model = StockModel(source)
+
+    def generate() -> float:
+        return CHAT_TOKENS / model.seconds(story_messages(), CHAT_TOKENS, CHAT_SAMPLING)
+
+    def decide() -> float:
+        return 1 / fmean(model.seconds(messages, 1, {}) for messages in letter_chats())
+
+    for rate, workloads in ((generate, ("chat1", "chat16")), (decide, ("decide",))):
+        if timed := [name for name in workloads if name in rates]:
+            stock = [rate() for _ in range(rounds)]
+            _print_row(f"stock {rate.__name__}", stock, WORKLOADS[timed[0]].unit)
+            for name in timed:
+                print(f"{name} is {rates[name] / median(stock):.1f} times stock {rate.__name__}")
 
 
 def _target(options: argparse.Namespace) -> Target:

@@ -2,11 +2,11 @@
 
 import argparse
 import asyncio
-from contextlib import aclosing, closing, suppress
+from contextlib import aclosing
 
 from pydantic import ValidationError
 
-from gateway.cli.settings import add_model_flags, read_settings
+from gateway.cli.settings import add_model_flags, loaded, read_settings
 from schemas.completions import CompletionRequest
 from schemas.config import Settings
 from schemas.errors import SetupError
@@ -49,19 +49,14 @@ def run(options: argparse.Namespace) -> None:
     except ValidationError as error:
         field, reason = explain(error.errors())
         raise SetupError(f"{_FLAGS[field][0] if field in _FLAGS else field}: {reason}") from error
-    # A reader such as `head` may leave early.
-    with suppress(BrokenPipeError):
-        asyncio.run(_print_completion(settings, request))
+    asyncio.run(_print_completion(settings, request))
 
 
 async def _print_completion(settings: Settings, request: CompletionRequest) -> None:
-    from backends.local.loading import LocalLoader
-    from backends.sandbox import Sandbox
     from gateway.chat.model import LanguageModel
     from gateway.chat.service import complete
-    from gateway.loading import load_models
 
-    with closing(load_models(settings, LocalLoader(Sandbox()))) as registry:
+    with loaded(settings) as registry:
         _, model = registry.pick(LanguageModel, "model")
         async with aclosing((await complete(model, request)).stream()) as deltas:
             async for delta in deltas:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from gateway.cli import bench, generate, serve
+from gateway.cli import bench, calibrate, decide, generate, serve
 from schemas.errors import LogitgateError
 
 # What matters in their output is reported by us, once.
@@ -21,11 +21,11 @@ _QUIET_LIBRARIES = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="logitgate", description="Chat, guided choice, choice probabilities and reranking."
+        prog="logitgate", description="Chat, structured output, decisions and reranking."
     )
     parser.add_argument("--version", action="version", version=version("logitgate"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, generate, bench):
+    for command in (serve, generate, decide, calibrate, bench):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
@@ -40,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except LogitgateError as error:
         print(f"logitgate: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # A reader such as `head` left early.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
 

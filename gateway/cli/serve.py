@@ -2,7 +2,7 @@
 
 import argparse
 
-from gateway.cli.settings import add_model_flags, read_settings
+from gateway.cli.settings import add_decision_flags, add_model_flags, read_settings
 from gateway.http.listener import Listener
 from schemas.config import DEFAULT_MODELS
 
@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reasoning-end", metavar="TEXT", help="the marker that closes a thought")
     add("--reasoning-closing", metavar="TEXT", help="what ends a thought when its budget is spent")
     add("--reasoning-grace", metavar="SHARE", help="how far past its budget a line may run (0.1)")
+    add_decision_flags(parser)
+    add("--decision-model", metavar="NAME", help="the model that `jev-latest` means")
 
 
 def run(options: argparse.Namespace) -> None:

@@ -3,14 +3,18 @@
 import argparse
 import os
 import tomllib
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from schemas.config import Settings
 from schemas.errors import SetupError
 from schemas.wire import explain
+
+if TYPE_CHECKING:
+    from gateway.registry import Registry
 
 _PREFIX = "LOGITGATE_"
 
@@ -19,6 +23,15 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument("--dtype", help="auto (the default), float32, bfloat16 or float16")
     parser.add_argument("--tokenizer", help="a hub id or folder to take the tokenizer from")
+
+
+def add_decision_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--readout", help="auto (the default), likelihood, letters, head or reranker"
+    )
+    parser.add_argument(
+        "--calibration", action="append", metavar="FILE", help="from `logitgate calibrate`"
+    )
 
 
 def read_settings(flags: dict[str, Any], config_file: str | None = None) -> Settings:
@@ -39,6 +52,15 @@ def read_settings(flags: dict[str, Any], config_file: str | None = None) -> Sett
         key = (path or "").partition("[")[0].partition(".")[0]
         origin = origins.get(key, "{path}").replace("{path}", path or "settings")
         raise SetupError(f"{origin}: {reason}") from error
+
+
+def loaded(settings: Settings) -> AbstractContextManager["Registry"]:
+    """The models, for a command that runs them with no server."""
+    from backends.local.loading import LocalLoader
+    from backends.sandbox import Sandbox
+    from gateway.loading import load_models
+
+    return closing(load_models(settings, LocalLoader(Sandbox())))
 
 
 def _read_file(path: str) -> dict[str, Any]:

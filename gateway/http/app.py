@@ -11,8 +11,11 @@ from gateway.chat.formats import ChatFormat, CompletionFormat, ReplyFormat
 from gateway.chat.model import LanguageModel
 from gateway.chat.reply import Reply
 from gateway.chat.service import chat, complete
+from gateway.decisions import dialects
+from gateway.http.bodies import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
 from gateway.http.errors import handle_errors
 from gateway.http.json_route import JsonRoute
+from gateway.http.request_ids import RequestIds
 from gateway.http.streaming import EventStream
 from gateway.registry import Registry
 from gateway.rerank.service import Reranker, rerank
@@ -21,7 +24,9 @@ from schemas.completions import Completion, CompletionRequest
 from schemas.errors import ErrorBody, UnavailableError
 from schemas.generation import GenerationRequest
 from schemas.models import ModelCard, ModelList
+from schemas.openai_decisions import DecisionReply, DecisionRequest
 from schemas.rerank import Ranking, RerankRequest
+from schemas.systemone import SystemOneReply, SystemOneRequest
 
 _inference = APIRouter(route_class=JsonRoute, responses={"4XX": {"model": ErrorBody}})
 _status = APIRouter()
@@ -30,6 +35,8 @@ _status = APIRouter()
 def create_app(registry: Registry) -> FastAPI:
     app = FastAPI(title="logitgate", version=version("logitgate"), redoc_url=None)
     app.state.registry = registry
+    app.state.max_body_bytes = MAX_BYTES_WITH_IMAGES if registry.takes_images else MAX_BODY_BYTES
+    app.add_middleware(RequestIds)
     app.include_router(_inference)
     app.include_router(_status)
     handle_errors(app)
@@ -56,9 +63,21 @@ async def rerank_documents(body: RerankRequest, request: Request) -> Response:
     return _json(await rerank(model, name, body))
 
 
+@_inference.post("/v1/systemone", response_model=SystemOneReply)
+async def system_one(body: SystemOneRequest, request: Request) -> Response:
+    name, decider = _registry(request).pick_decider(body)
+    return _json(await dialects.answer(decider, name, body))
+
+
+@_inference.post("/v1/decisions", response_model=DecisionReply)
+async def decisions(body: DecisionRequest, request: Request) -> Response:
+    name, decider = _registry(request).pick_decider(body)
+    return _json(await dialects.answer(decider, name, body))
+
+
 @_status.get("/v1/models")
 async def list_models(request: Request) -> ModelList:
-    return {"object": "list", "data": _registry(request).cards()}
+    return _registry(request).listing()
 
 
 @_status.get("/v1/models/{name:path}")

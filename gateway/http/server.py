@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import logging
 import shlex
 import socket
 from typing import Any
@@ -12,7 +13,9 @@ import uvicorn
 from gateway.chat.model import LanguageModel
 from gateway.http.app import create_app
 from gateway.http.listener import Listener
-from gateway.registry import Registry
+from gateway.registry import DecisionModel, Registry
+
+logger = logging.getLogger(__name__)
 
 SHUTDOWN_SECONDS = 30
 _LAST_WORDS_SECONDS = 5
@@ -39,6 +42,7 @@ class Server(uvicorn.Server):
 
 def serve(registry: Registry, listener: Listener) -> None:
     server = Server(registry)
+    asyncio.run(_probe_readouts(registry))
     # Loading leaves millions of objects, and each full collection over them would stall streams.
     gc.collect()
     gc.freeze()
@@ -52,10 +56,20 @@ def serve(registry: Registry, listener: Listener) -> None:
         registry.close()
 
 
+async def _probe_readouts(registry: Registry) -> None:
+    for name, decider in registry.deciders.items():
+        if len(decider.readouts) > 1:
+            logger.info("%s decides by %s", name, await decider.default_readout())
+
+
 def _example(registry: Registry, url: str) -> str:
     name, model = next(iter(registry.models.items()))
     body: dict[str, Any] = {"model": name}
-    if not isinstance(model, LanguageModel):
+    if isinstance(model, DecisionModel):
+        route = "systemone"
+        question = {"type": "noul", "instructions": "Is the customer asking for a refund?"}
+        body |= {"state": "I want my money back.", "questions": {"refund": question}}
+    elif not isinstance(model, LanguageModel):
         route = "rerank"
         body |= {"query": "What is the capital of France?", "documents": ["Rome", "Paris"]}
     elif model.prompter.has_template:

@@ -28,18 +28,24 @@ class PairEncoder:
         self._has_type_ids = "token_type_ids" in tokenizer.model_input_names
         self._context_length = context_length
 
-    def encode(self, query: str, documents: Sequence[str]) -> list[Pair]:
-        self._check_characters(query, "query")
+    def encode(
+        self,
+        query: str,
+        documents: Sequence[str],
+        names: tuple[str, str] = ("query", "documents[{}]"),
+    ) -> list[Pair]:
+        """`names` is what an error calls the query, and a document by its index."""
+        self._check_characters(query, names[0])
         (question,) = self._tokenise([query])
-        self._join(question, Encoding(), "query")
+        self._join(question, Encoding(), names[:1])
         pairs: list[Pair] = []
         for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
             texts = documents[start : start + _DOCUMENTS_AT_ONCE]
-            params = [f"documents[{start + offset}]" for offset in range(len(texts))]
+            params = [names[1].replace("{}", str(start + offset)) for offset in range(len(texts))]
             for text, param in zip(texts, params, strict=True):
                 self._check_characters(text, param)
             for document, param in zip(self._tokenise(texts), params, strict=True):
-                pairs.append(self._join(question, document, param))
+                pairs.append(self._join(question, document, (names[0], param)))
         return pairs
 
     def _tokenise(self, texts: Sequence[str]) -> list[Encoding]:
@@ -48,12 +54,13 @@ class PairEncoder:
         )
         return encodings
 
-    def _join(self, query: Encoding, document: Encoding, param: str) -> Pair:
+    def _join(self, query: Encoding, document: Encoding, params: Sequence[str]) -> Pair:
         joined = self._tokenizer.post_process(query, document)
-        if len(joined) > self._context_length:
-            subject = "the query has" if param == "query" else f"the query and {param} have"
-            cause = f"{subject} {len(joined)} tokens"
-            raise ContextLengthError(cause, self._context_length, param=param)
+        if (over := len(joined) - self._context_length) > 0:
+            cause = (
+                f"{len(joined)} tokens are needed for {' and '.join(params)}, which is {over} over"
+            )
+            raise ContextLengthError(cause, self._context_length, param=params[-1])
         return Pair(joined.ids, joined.type_ids if self._has_type_ids else None)
 
     def _check_characters(self, text: str, param: str) -> None:

@@ -19,7 +19,7 @@ class Reranker:
 async def rerank(model: Reranker, name: str, request: RerankRequest) -> Ranking:
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
     pairs = await asyncio.to_thread(model.pairs.encode, request.query, texts)
-    margins = await model.backend.margins(pairs)
+    margins = await model.backend.run(pairs)
     # By margin, since large margins all round to a score of 1. Ties keep the caller's order.
     order = sorted(range(len(texts)), key=lambda index: -margins[index])
     results = []

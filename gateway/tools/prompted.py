@@ -39,11 +39,14 @@ def with_tools_as_text(
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
     if has_system_role:
         return [{"role": "system", "content": text}, *plain]
+    if isinstance(parts := first["content"], list):
+        return [first | {"content": [{"type": "text", "text": f"{text}\n\n"}, *parts]}, *rest]
     return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
 
 
 def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
-    functions = [call["function"] for call in message.get("tool_calls", ())]
+    if not (functions := [call["function"] for call in message.get("tool_calls", ())]):
+        return message
     calls = [
         HERMES.opening(each["name"]) + _json(each["arguments"]) + HERMES.end for each in functions
     ]

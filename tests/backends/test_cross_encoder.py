@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification
 
 from backends.base import Pair
 from backends.checkpoint import open_checkpoint
-from backends.local.cross_encoder import EncoderEngine, LocalCrossEncoder
+from backends.local.batching import BatchBackend, BatchEngine
 from schemas.config import ModelOptions
 from schemas.errors import BackendError
 from tests.support.engines import paused
@@ -47,7 +47,7 @@ async def test_margins_equal_the_stock_model(loader, tmp_path, caplog, family, l
         types = {"token_type_ids": torch.tensor([pair.type_ids])} if pair.type_ids else {}
         logits = stock(torch.tensor([pair.ids]), **types).logits[0].tolist()
         expected.append(logits[0] if labels == 1 else logits[1] - logits[0])
-    assert await backend.margins(pairs) == pytest.approx(expected, abs=1e-4)
+    assert await backend.run(pairs) == pytest.approx(expected, abs=1e-4)
 
 
 def pairs_of(first, count):
@@ -61,19 +61,23 @@ async def test_requests_share_batches_within_the_token_budget(loader):
         batches.append([pair.ids[0] for pair in pairs])
         return batches[-1]
 
-    backend = LocalCrossEncoder(EncoderEngine(classify, 45), loader.worker("cpu"), 512)
+    backend = BatchBackend(
+        BatchEngine(classify, lambda pair: len(pair.ids), 45), loader.worker("cpu"), 512
+    )
     async with paused(loader):
-        large = asyncio.create_task(backend.margins(pairs_of(0, 7)))
-        small = asyncio.create_task(backend.margins(pairs_of(100, 2)))
+        large = asyncio.create_task(backend.run(pairs_of(0, 7)))
+        small = asyncio.create_task(backend.run(pairs_of(100, 2)))
     assert (await large, await small) == (list(range(7)), [100, 101])
     assert batches == [[0, 100, 1, 101], [2, 3, 4, 5], [6]]
 
 
 async def test_a_failed_pass_fails_only_its_requests(loader):
     def classify(pairs):
-        return [pair.ids[0] or float("nan") for pair in pairs]
+        return [2 // pair.ids[0] for pair in pairs]
 
-    backend = LocalCrossEncoder(EncoderEngine(classify, 45), loader.worker("cpu"), 512)
+    backend = BatchBackend(
+        BatchEngine(classify, lambda pair: len(pair.ids), 45), loader.worker("cpu"), 512
+    )
     with pytest.raises(BackendError):
-        await backend.margins(pairs_of(0, 20))
-    assert await backend.margins(pairs_of(1, 2)) == [1, 2]
+        await backend.run(pairs_of(0, 20))
+    assert await backend.run(pairs_of(1, 2)) == [2, 1]

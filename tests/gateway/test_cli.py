@@ -12,6 +12,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 from gateway.bench.workloads import WORKLOADS
 from gateway.cli.main import main
+from tests.support.commands import failure
 from tests.support.models import SMOLLM, load_stock, save_tiny
 from tests.support.servers import COMMAND, launched, user
 
@@ -25,12 +26,6 @@ def folder(tmp_path, tokenizer):
 def run(*arguments, **environment):
     command = [COMMAND, *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-
-
-def failure(capsys, *arguments):
-    capsys.readouterr()
-    assert main(arguments) == 1
-    return capsys.readouterr().err.splitlines()[-1]
 
 
 def edit_config(folder, **changes):

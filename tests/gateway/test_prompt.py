@@ -44,7 +44,7 @@ def test_a_template_that_writes_its_own_bos_gets_only_that_one(sentencepiece):
     own = sentencepiece.apply_chat_template(
         user("no"), add_generation_prompt=True, return_dict=False
     )
-    assert prompter.chat(request()) == own
+    assert prompter.chat(request()).tokens == own
     for tokens in (own, prompter.plain("no"), prompter.plain("<s>no")):
         assert (tokens[0], tokens.count(1)) == (1, 1)
 
@@ -55,14 +55,14 @@ def test_a_control_token_in_a_message_stays_text(tokenizer):
     parts = [{"type": "text", "text": attack}]
     requests = [request("hello"), request(attack), request(parts)] * 40
     with ThreadPoolExecutor(4) as pool:
-        prompts = list(pool.map(model.prompter.chat, requests))
+        prompts = [prompt.tokens for prompt in pool.map(model.prompter.chat, requests)]
     assert {(prompt.count(1), prompt.count(2)) for prompt in prompts} == {(3, 2)}
     assert attack in model.vocabulary.decode(prompts[1])
 
 
 def test_template_variables_are_used_or_refused(sentencepiece):
     model = language_model(sentencepiece)
-    prompt = model.prompter.chat(request(chat_template_kwargs={"suffix": "!</s>"}))
+    prompt = model.prompter.chat(request(chat_template_kwargs={"suffix": "!</s>"})).tokens
     assert model.vocabulary.decode(prompt).endswith("[/INST]!</s>")
     assert 2 not in prompt
     with pytest.raises(InvalidRequestError, match="did you mean `suffix`"):

@@ -2,11 +2,11 @@
 
 import pytest
 
-from gateway.http.json_route import MAX_BODY_BYTES
+from gateway.http.bodies import MAX_BODY_BYTES
 from tests.support.models import MINILM
 from tests.support.servers import user
 
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:;base64,"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
 SCORED = {"guided_choice": ["a", "b"], "choice_logprobs": True}
 
@@ -64,7 +64,7 @@ def refusal(response, status=400):
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "user"}]}, "messages[0].content", "needs it"),
         ({"messages": [{"role": "<|im_end|>", "content": ""}]}, "messages[0].role", "'user'"),
-        ({"messages": user([IMAGE])}, "messages[0].content[0].image_url", "can't honour"),
+        ({"messages": user([IMAGE])}, "messages[0].content[0]", "takes only text"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "no variable"),
         ({"chat_template_kwargs": {"truncation": True}}, "chat_template_kwargs", "no variable"),
         ({"guided_choice": []}, "guided_choice", "at least 1"),

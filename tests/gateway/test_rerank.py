@@ -78,7 +78,7 @@ def test_a_documents_own_separator_stays_text(pairs):
 
 async def test_results_are_ordered_by_margin_then_by_index(pairs):
     class Backend:
-        async def margins(self, pairs):
+        async def run(self, pairs):
             return [40.0, -800.0, 41.0, 40.0]
 
     request = RerankRequest(query="q", documents=list("abcd"))

@@ -137,7 +137,7 @@ async def test_results_come_back_in_later_turns_as_text(puppet):
     harmless = puppet.rehearse(
         "", messages=[*messages[:2], messages[2] | {"content": "5"}], tools=[ADD]
     )
-    end_counts = [puppet.model.prompter.chat(each).count(2) for each in (request, harmless)]
+    end_counts = [puppet.model.prompter.chat(each).tokens.count(2) for each in (request, harmless)]
     assert end_counts[0] == end_counts[1]
 
 

@@ -73,7 +73,7 @@ class Puppet:
 
     def rehearse(self, script, then="", **fields):
         request = ChatRequest.model_validate({"messages": user("Hi"), "temperature": 0} | fields)
-        prompt = self.model.prompter.chat(request)
+        prompt = self.model.prompter.chat(request).tokens
         self.prompt = self.model.vocabulary.decode(prompt)
         self.runner.script, self.runner.then, self.runner.prompt_length = script, then, len(prompt)
         return request

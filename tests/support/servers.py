@@ -72,9 +72,9 @@ def launched(*arguments):
 
 
 @contextmanager
-def serving(models):
+def serving(models, deciders=None):
     """The app in a thread of this process, so that a test can reach its backends."""
-    server = HttpServer(Registry(models))
+    server = HttpServer(Registry(models, deciders or {}))
     with Listener("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener.socket],))

@@ -9,7 +9,12 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from backends.local import kernels
-from backends.local.attention import FLAT_ATTENTION, AttentionOptions, NotFlatError
+from backends.local.attention import (
+    FLAT_ATTENTION,
+    AttentionOptions,
+    NotFlatError,
+    set_text_attention,
+)
 from backends.local.attention_plan import AttentionPlan
 from backends.local.runners.rope import long_rope_threshold
 from backends.local.scheduler import Batch
@@ -25,7 +30,7 @@ class LayerShape:
 
 class FlatRunner:
     def __init__(self, model: PreTrainedModel, capacity: int, layers: list[LayerShape]) -> None:
-        model.set_attn_implementation(FLAT_ATTENTION)
+        set_text_attention(model, FLAT_ATTENTION)
         self.capacity = capacity
         self._model = model
         self._device, self._dtype = model.device, model.dtype
@@ -119,7 +124,7 @@ def flat_layers(model: PreTrainedModel, context_length: int) -> list[LayerShape]
         shapes.append(LayerShape(len(key), key.shape[2], value.shape[2], options.window))
         return query.new_zeros(query.shape[1], len(query), value.shape[2])
 
-    model.set_attn_implementation(FLAT_ATTENTION)
+    set_text_attention(model, FLAT_ATTENTION)
     model(input_ids=torch.tensor([[0, 1]], device=model.device), use_cache=False, attend=record)
     if not shapes:
         raise NotFlatError("it doesn't use transformers' attention interface")

@@ -38,22 +38,24 @@ class Probe:
     def check(self, build: BuildRunner, model: PreTrainedModel) -> None:
         """Runs the sequences chunked, forked and side by side, and raises if the logits differ."""
         with self._precision():
-            actual = self._run(build(model, sum(_LENGTHS)))
+            sequences = {Sequence([], read_from=_SHARED): tokens for tokens in self._sequences}
+            actual = run_in_chunks(build(model, sum(_LENGTHS)), sequences)
         parity.require_close(actual, self._expected, self._dtype)
 
-    def _run(self, runner: Runner) -> Tensor:
-        limits = Limits(step_tokens=runner.capacity, step_reads=runner.capacity, running=2)
-        cache = PrefixCache(runner.capacity)
-        scheduler: Scheduler[Sequence] = Scheduler(cache, limits, runner.can_resume)
-        sequences = {Sequence([], read_from=_SHARED): tokens for tokens in self._sequences}
-        rows: dict[Sequence, list[Tensor]] = {sequence: [] for sequence in sequences}
-        for sequence in sequences:
-            scheduler.add(sequence)
-        for withheld in _WITHHELD:
-            for sequence, tokens in sequences.items():
-                sequence.tokens += tokens[len(sequence.tokens) : len(tokens) - withheld]
-            step = scheduler.plan()
-            logits = runner.forward(step.batch)
-            for sequence, reads in step.members.items():
-                rows[sequence].append(logits[reads])
-        return torch.cat([part for parts in rows.values() for part in parts])
+
+def run_in_chunks(runner: Runner, sequences: dict[Sequence, list[int]]) -> Tensor:
+    """Feeds two empty sequences their tokens over a few steps, and returns the logits read."""
+    limits = Limits(step_tokens=runner.capacity, step_reads=runner.capacity, running=2)
+    cache = PrefixCache(runner.capacity)
+    scheduler: Scheduler[Sequence] = Scheduler(cache, limits, runner.can_resume)
+    rows: dict[Sequence, list[Tensor]] = {sequence: [] for sequence in sequences}
+    for sequence in sequences:
+        scheduler.add(sequence)
+    for withheld in _WITHHELD:
+        for sequence, tokens in sequences.items():
+            sequence.tokens += tokens[len(sequence.tokens) : len(tokens) - withheld]
+        step = scheduler.plan()
+        logits = runner.forward(step.batch)
+        for sequence, reads in step.members.items():
+            rows[sequence].append(logits[reads])
+    return torch.cat([part for parts in rows.values() for part in parts])

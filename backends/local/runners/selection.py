@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from backends.local import parity
+from backends.local.attention import set_text_attention
 from backends.local.packing import can_pack, pack_linear_layers
 from backends.local.runners.flat import FlatRunner, flat_layers
 from backends.local.runners.native import NativeRunner, Resumption
@@ -23,6 +24,7 @@ class RunnerChoice:
     build: BuildRunner
     token_bytes: int
     shares_slots: bool
+    stock_attention: str
 
 
 def choose_runner(
@@ -38,24 +40,36 @@ def choose_runner(
     if not can_pack(model.device, model.dtype):
         return model, choice
     with parity.attempt("Leaving the linear layers unpacked, which is slower"):
-        pack_linear_layers(model)
+        pack_linear_layers(model, spare=_towers(model))
         rough.check(choice.build, model)
         return model, choice
     del model  # Frees the changed copy before another is loaded.
     return load(), choice
 
 
+def _towers(model: PreTrainedModel) -> list[nn.Module]:
+    """The parts that read other media. A probe of text would not notice a fault in them."""
+    if model.config.get_text_config() is model.config:
+        return []
+    decoder = model.get_decoder()
+    return [part for part in model.base_model.children() if decoder not in part.modules()]
+
+
 def _flat(model: PreTrainedModel, context_length: int, probes: list[Probe]) -> RunnerChoice | None:
-    stock_attention = model.config._attn_implementation
+    stock_attention = _attention(model)
     with parity.attempt("Using the native runner, which is slower"):
         layers = flat_layers(model, context_length)
         build = partial(FlatRunner, layers=layers)
         for probe in probes:
             probe.check(build, model)
         elements = sum(layer.key_heads * (layer.key_size + layer.value_size) for layer in layers)
-        return RunnerChoice(build, elements * model.dtype.itemsize, shares_slots=True)
-    model.set_attn_implementation(stock_attention)
+        return RunnerChoice(build, elements * model.dtype.itemsize, True, stock_attention)
+    set_text_attention(model, stock_attention)
     return None
+
+
+def _attention(model: PreTrainedModel) -> str:
+    return str(model.config.get_text_config()._attn_implementation)
 
 
 def _native(model: PreTrainedModel, probe: Probe) -> RunnerChoice:
@@ -63,7 +77,7 @@ def _native(model: PreTrainedModel, probe: Probe) -> RunnerChoice:
         with parity.attempt(f"It can't go on {resumption.value}", logging.DEBUG):
             build = partial(NativeRunner, resumption=resumption)
             probe.check(build, model)
-            return RunnerChoice(build, _native_token_bytes(model), shares_slots=False)
+            return RunnerChoice(build, _native_token_bytes(model), False, _attention(model))
     raise SetupError("it is not causal: its logits depend on the tokens that follow")
 
 

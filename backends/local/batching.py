@@ -1,0 +1,100 @@
+"""Work that takes one forward pass and keeps nothing: items from all requests share each pass."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from backends.local.devices import failed_pass
+from backends.local.worker import Letter, Mailbox, StepLoop, Worker
+from schemas.errors import InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Request(Generic[Item, Result]):
+    def __init__(self, items: Sequence[Item]) -> None:
+        self.items = items
+        self.taken = 0
+        self.results: list[Result] = []
+        self.mailbox: Mailbox[list[Result]] = Mailbox()
+
+
+class BatchEngine(Generic[Item, Result]):
+    def __init__(
+        self,
+        run: Callable[[Sequence[Item]], list[Result]],
+        size: Callable[[Item], int],
+        step_size: int,
+    ) -> None:
+        self._run = run
+        self._size = size
+        self._step_size = step_size
+        self._queue: OrderedDict[_Request[Item, Result], None] = OrderedDict()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue)
+
+    def add(self, job: _Request[Item, Result]) -> None:
+        self._queue[job] = None
+
+    def remove(self, job: _Request[Item, Result]) -> None:
+        self._queue.pop(job, None)
+
+    def step(self) -> list[Letter]:
+        batch = self._take()
+        members = dict.fromkeys(request for request, _ in batch)
+        try:
+            results = self._run([item for _, item in batch])
+        except Exception as error:
+            if not isinstance(error, InvalidRequestError):
+                logger.exception("A forward pass failed")
+                error = failed_pass(error)
+            for request in members:
+                self.remove(request)
+            return [(request.mailbox, error) for request in members]
+        for (request, _), result in zip(batch, results, strict=True):
+            request.results.append(result)
+        return [(each.mailbox, each.results) for each in members if each not in self._queue]
+
+    def _take(self) -> list[tuple[_Request[Item, Result], Item]]:
+        """One item from each request in turn, so that a large request delays a small one little."""
+        batch: list[tuple[_Request[Item, Result], Item]] = []
+        total = 0
+        while self._queue:
+            request = next(iter(self._queue))
+            item = request.items[request.taken]
+            total += self._size(item)
+            if batch and total > self._step_size:
+                break
+            batch.append((request, item))
+            request.taken += 1
+            self._queue.move_to_end(request)
+            if request.taken == len(request.items):
+                self.remove(request)
+        return batch
+
+
+class BatchBackend(Generic[Item, Result]):
+    def __init__(
+        self, engine: BatchEngine[Item, Result], worker: Worker, context_length: int
+    ) -> None:
+        self.context_length = context_length
+        self._loop: StepLoop[_Request[Item, Result]] = StepLoop(engine, worker)
+
+    async def run(self, items: Sequence[Item]) -> list[Result]:
+        if not items:
+            return []
+        request: _Request[Item, Result] = _Request(items)
+        with self._loop.running([request], request.mailbox):
+            return await request.mailbox.receive()
+
+    async def is_healthy(self) -> bool:
+        return not self._loop.stopped
+
+    def close(self) -> None:
+        self._loop.close()

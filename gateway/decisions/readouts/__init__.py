@@ -1,0 +1,1 @@
+"""The ways to read probabilities from a model, each behind `base.Readout`."""

@@ -1,0 +1,44 @@
+"""A reranker's view: how relevant each option is to the state."""
+
+import asyncio
+from collections.abc import Sequence
+
+from gateway.decisions.questions import Question
+from gateway.decisions.readouts.base import Reading, Situation
+from gateway.rerank.service import Reranker
+
+
+class Relevance:
+    takes_images = False
+    is_trained = False
+
+    def __init__(self, model: Reranker) -> None:
+        self._model = model
+
+    async def read(self, situation: Situation, questions: Sequence[Question]) -> list[Reading]:
+        state = situation.text
+        return [Reading(await self._logits(situation, state, question)) for question in questions]
+
+    async def _logits(self, situation: Situation, state: str, question: Question) -> list[float]:
+        param, options = question.param, [str(each).replace("_", " ") for each in question.options]
+        if question.kind != "noul" or all(options):
+            query = f"{state} {question.instructions}".strip()
+            return await self._margins(situation, query, options, ("state", param))
+
+        async def answers(query: str) -> float:
+            return (
+                (await self._margins(situation, query, [state], (param, "state")))[0]
+                if query
+                else 0
+            )
+
+        # With no two descriptions to weigh, the question is a query that the state may answer.
+        no, yes = options
+        return [await answers(no), await answers(f"{question.instructions} {yes}".strip())]
+
+    async def _margins(
+        self, situation: Situation, query: str, documents: Sequence[str], names: tuple[str, str]
+    ) -> list[float]:
+        pairs = await asyncio.to_thread(self._model.pairs.encode, query, documents, names)
+        situation.usage.input_tokens += sum(len(pair.ids) for pair in pairs)
+        return await self._model.backend.run(pairs)

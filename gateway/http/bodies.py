@@ -1,0 +1,96 @@
+"""A request's body as JSON: bounded, decompressed, and with any uploaded files inlined."""
+
+import asyncio
+import base64
+import gzip
+import zlib
+from collections.abc import AsyncGenerator
+from io import BytesIO
+from typing import Any
+
+import zstandard
+from fastapi import Request
+from starlette.datastructures import FormData
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from gateway.images import MAX_IMAGES
+from schemas.errors import InvalidRequestError, TooLargeError, first_line
+from schemas.wire import parse_json
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_BYTES_WITH_IMAGES = 64 * 2**20
+
+
+async def read_json(request: Request) -> Any:
+    limit: int = request.app.state.max_body_bytes
+    body = await _receive(request, limit)
+    if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+        body = await asyncio.to_thread(_decompress, body, encoding, limit)
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return parse_json(body, "The body")
+
+    async def stream() -> AsyncGenerator[bytes, None]:
+        yield body
+
+    # Room for a few too many images, so that their own limit is the one that speaks.
+    parts = {"max_files": 4 * MAX_IMAGES, "max_fields": 4 * MAX_IMAGES, "max_part_size": limit}
+    parser = MultiPartParser(request.headers, stream(), **parts)
+    parser.spool_max_size = limit  # Nothing goes to disk.
+    try:
+        form = await parser.parse()
+    except MultiPartException as error:
+        raise InvalidRequestError(f"The multipart body can't be read: {error.message}") from error
+    try:
+        return await _with_assets(form)
+    finally:
+        await form.close()
+
+
+async def _receive(request: Request, limit: int) -> bytes:
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > limit:
+            stated = request.headers.get("content-length")
+            excess = f", by {int(stated) - limit}" if stated else ""
+            raise TooLargeError(f"The body is larger than {limit} bytes{excess}.")
+    return bytes(body)
+
+
+def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
+    try:
+        if encoding == "zstd":
+            reader = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)
+            plain = reader.read(limit + 1)
+        elif encoding == "gzip":
+            plain = gzip.GzipFile(fileobj=BytesIO(body)).read(limit + 1)
+        else:
+            raise InvalidRequestError("Content-Encoding must be zstd or gzip.")
+    except (EOFError, OSError, zlib.error, zstandard.ZstdError) as error:
+        raise InvalidRequestError(
+            f"The body is not valid {encoding}: {first_line(error)}"
+        ) from error
+    if len(plain) > limit:
+        raise TooLargeError(f"The body is larger than {limit} bytes once decompressed.")
+    return plain
+
+
+async def _with_assets(form: FormData) -> Any:
+    """The part named `request`, in which each asset's `part` becomes that part's data."""
+    parts = {
+        name: part.encode() if isinstance(part, str) else await part.read()
+        for name, part in form.multi_items()
+    }
+    if "request" not in parts:
+        raise InvalidRequestError("A multipart body needs its JSON in a part named `request`.")
+    body = parse_json(parts.pop("request"), "The part `request`")
+    assets = body.get("assets") if isinstance(body, dict) else None
+    for asset in assets.values() if isinstance(assets, dict) else ():
+        if isinstance(asset, dict) and isinstance(name := asset.get("part"), str):
+            if name not in parts:
+                message = f"The part `{name[:64]}` is missing, or claimed by two assets."
+                raise InvalidRequestError(message, param="assets")
+            asset |= {"part": None, "data_base64": base64.b64encode(parts.pop(name)).decode()}
+    if parts:
+        raise InvalidRequestError(f"No asset claims the part `{min(parts)[:64]}`.", param="assets")
+    return body

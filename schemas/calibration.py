@@ -1,0 +1,26 @@
+"""The file that `logitgate calibrate` writes, and the examples that it reads."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StrictBool, StrictInt, StrictStr
+
+from schemas.decisions import QuestionKind, ReadoutName
+from schemas.systemone import SystemOneRequest
+from schemas.wire import Wire
+
+Temperatures = dict[QuestionKind, Annotated[float, Field(ge=1e-3, le=1e3)]]
+
+
+class Calibration(Wire):
+    format_version: Literal[1]
+    model: str
+    """For people to read. It is the fingerprint that must match."""
+    fingerprint: str
+    readout: ReadoutName
+    """The one that did best, which becomes the model's default."""
+    temperatures: dict[ReadoutName, Temperatures]
+
+
+class Example(SystemOneRequest):
+    labels: dict[str, StrictBool | StrictInt | StrictStr] = Field(min_length=1)
+    """By question: an option's name, a level's number, or true or false."""

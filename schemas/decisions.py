@@ -1,0 +1,44 @@
+"""What the two decision routes share."""
+
+from typing import Any, Literal
+
+from pydantic import BeforeValidator, Field
+from typing_extensions import TypedDict
+
+from schemas.chat import Budget
+from schemas.errors import require_at_most
+from schemas.wire import Wire
+
+DEFAULT_MODEL = "jev-latest"
+MAX_QUESTIONS = 400
+MAX_OPTIONS = 255
+
+QuestionKind = Literal["choice", "score", "noul"]
+ReadoutName = Literal["likelihood", "letters", "head", "reranker"]
+
+
+def at_most(limit: int, things: str) -> BeforeValidator:
+    """A 413 before any of the items is looked at."""
+
+    def check(items: Any) -> Any:
+        if isinstance(items, list | dict):
+            require_at_most(limit, len(items), things, "questions")
+        return items
+
+    return BeforeValidator(check)
+
+
+class DecisionOptions(Wire):
+    model: str | None = None
+    """`jev-latest`, or none, is the server's default decision model."""
+    readout: ReadoutName | Literal["auto"] = "auto"
+    """How probabilities are read from the model."""
+    reasoning_budget: Budget = 0
+    """How many tokens the model may think for, about each question. -1 is no cap."""
+    cache_salt: str = Field("", max_length=1024)
+    """Requests share cached prompts only when their salts are equal."""
+
+
+class Reasoned(TypedDict, total=False):
+    reasoning: str
+    """The model's thought about the question, if it had one."""
