@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from backends.base import Token
@@ -16,6 +17,9 @@ from backends.local.worker import Letter
 from schemas.errors import LogitgateError
 
 logger = logging.getLogger(__name__)
+
+# Widening all the logits at once would take longer than the model's head does.
+_BLOCK_ROWS = 8
 
 
 class LanguageEngine:
@@ -45,7 +49,7 @@ class LanguageEngine:
             return [(job.mailbox, failed_pass(error)) for job in step.members]
 
     def _run(self, step: Step[Job]) -> list[Letter]:
-        logits = self.runner.forward(step.batch).float()
+        logits = self.runner.forward(step.batch)
         if not logits.amax(-1).isfinite().all():
             raise FloatingPointError("the logits are not finite")
         readers = [(job, rows) for job, rows in step.members.items() if rows]
@@ -59,7 +63,8 @@ class LanguageEngine:
         wanted = {job: list(zip(rows, job.unscored, strict=False)) for job, rows in jobs.items()}
         cells = [(row, t) for reads in wanted.values() for row, tokens in reads for t in tokens]
         rows, columns = map(list, zip(*cells, strict=True))
-        logprobs = iter(logits.log_softmax(-1)[rows, columns].tolist())
+        totals = torch.cat([block.float().logsumexp(-1) for block in logits.split(_BLOCK_ROWS)])
+        logprobs = iter((logits[rows, columns] - totals[rows]).tolist())
         for job, reads in wanted.items():
             job.logprobs += [{token: next(logprobs) for token in tokens} for _, tokens in reads]
             if not job.unscored:
@@ -93,7 +98,7 @@ def _choose(jobs: dict[Decoding, int], logits: Tensor) -> dict[Decoding, int]:
     if not jobs:
         return {}
     # A copy: jobs with the same tokens share a row, and log-probabilities need it raw.
-    restricted = logits[list(jobs.values())]
+    restricted = logits[list(jobs.values())].float()
     for job, row in zip(jobs, restricted, strict=True):
         job.restrict(row)
     return dict(zip(jobs, pick(restricted, [job.sampler for job in jobs]), strict=True))
@@ -102,7 +107,7 @@ def _choose(jobs: dict[Decoding, int], logits: Tensor) -> dict[Decoding, int]:
 def _describe(token: int, logits: Tensor, alternatives: int | None) -> Token:
     if alternatives is None:
         return Token(token)
-    logprobs = logits.log_softmax(-1)
+    logprobs = logits.float().log_softmax(-1)
     values, ids = logprobs.topk(min(alternatives, len(logprobs)))
     top = list(zip(ids.tolist(), values.tolist(), strict=True))
     return Token(token, logprobs[token].item(), top)
