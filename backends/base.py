@@ -2,9 +2,12 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from schemas.generation import FinishReason
+
+Item_contra = TypeVar("Item_contra", contravariant=True)
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -103,10 +106,27 @@ class BranchScores:
 
 @dataclass(frozen=True)
 class Pair:
-    """A query and a document in the tokenizer's pair encoding."""
+    """A query and a document as one sequence, or a text alone."""
 
     ids: Sequence[int]
     type_ids: Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class SplitPair:
+    """The same for a model that encodes the document apart, in states of `chunk_size` tokens."""
+
+    query: Sequence[int]
+    document: Sequence[int]
+    chunk_size: int
+    cache_scope: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    logits: Mapping[str, Mapping[str, float]]
+    """By question and option, under the names that transformers' decision pipeline gives them."""
+    tokens: int
 
 
 class Backend(Protocol):
@@ -129,18 +149,12 @@ class LanguageBackend(Backend, Protocol):
         """The branches arrive together, so that what they share is computed once."""
 
 
-class CrossEncoderBackend(Backend, Protocol):
-    async def run(self, items: Sequence[Pair]) -> list[float]:
-        """Each pair's margin, which is its relevance as a logit, whatever else is in the batch."""
+class PassBackend(Backend, Protocol[Item_contra, Result]):
+    """A model that answers in one forward pass.
 
+    A reranker gives a pair's margin, which is its relevance as a logit. An embedding model gives
+    a vector. transformers' decision pipeline gives a verdict on one of its inputs.
+    """
 
-@dataclass(frozen=True)
-class Verdict:
-    logits: Mapping[str, Mapping[str, float]]
-    """By question and option, under the names that transformers' decision pipeline gives them."""
-    tokens: int
-
-
-class DecisionBackend(Backend, Protocol):
-    async def run(self, items: Sequence[Mapping[str, Any]]) -> list[Verdict]:
-        """Each item is an input of transformers' decision pipeline."""
+    async def run(self, items: Sequence[Item_contra]) -> list[Result]:
+        """Each result is the same whatever else is in the batch."""

@@ -5,18 +5,11 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    IncompleteSnapshotError,
-    RepositoryNotFoundError,
-)
-from tqdm.auto import tqdm
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -31,6 +24,8 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from backends.decision_layouts import is_for_decisions, is_renamed, with_stock_names
+from backends.hub import fetch
+from backends.sentence_modules import NO_CHAIN, Chain, read_chain
 from schemas.errors import SetupError, first_line
 from schemas.models import ModelKind
 
@@ -45,6 +40,14 @@ _NO_GGUF = "GGUF files are not supported; use the model's safetensors checkpoint
 
 
 @dataclass(frozen=True)
+class KalmSettings:
+    query_max_length: int = 512
+    document_max_length: int = 1024
+    encoder_chunk_size: int | None = 4
+    system_instruction: str | None = None
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     source: str
     """A hub id or a folder."""
@@ -53,6 +56,29 @@ class Checkpoint:
     kind: ModelKind
     is_renamed: bool = False
     """Its files name remote classes, which we know to be transformers' own under other names."""
+    chain: Chain = NO_CHAIN
+    kalm: KalmSettings | None = None
+
+    @property
+    def is_qwen_reranker(self) -> bool:
+        """Its first release differs from a chat model in nothing but its weights and its name."""
+        name = Path(self.source).resolve().name
+        return self.config.model_type == "qwen3" and "rerank" in name.lower()
+
+    @property
+    def answers_in_words(self) -> bool:
+        """Whether a reranker's margin is that of one token over another."""
+        if self.chain.modules:
+            return self.chain.find("LogitScore") is not None
+        return _kind(self.config) == "language model"
+
+    @property
+    def stated_length(self) -> int | None:
+        """The longest input that an encoder's authors give it."""
+        path = self.folder / "tokenizer_config.json"
+        tokenizer = json.loads(path.read_bytes()) if path.exists() else {}
+        stated = self.chain.transformer.get("max_seq_length") or tokenizer.get("model_max_length")
+        return stated and int(stated)
 
     @property
     def has_vision(self) -> bool:
@@ -75,14 +101,14 @@ class Checkpoint:
 
     def fetch_weights(self) -> Path:
         for pattern in _WEIGHT_FILES:
-            folder = _fetch(self.source, [pattern], show_progress=not self._holds(pattern))
+            folder = fetch(self.source, [pattern], show_progress=not self._holds(pattern))
             if any(folder.glob(pattern)):
                 return folder
         raise SetupError(f"it has no weights ({' or '.join(_WEIGHT_FILES)})")
 
     def fetch(self, *patterns: str) -> None:
         """Adds any files with such names to the folder."""
-        _fetch(self.source, list(patterns))
+        fetch(self.source, list(patterns))
 
     def fingerprint(self) -> str:
         """Tells fetched weights from any others, a fine-tune's too, without reading them whole."""
@@ -112,11 +138,11 @@ def loading(source: str) -> Iterator[None]:
         raise SetupError(f"Can't load {source}: {first_line(error)}") from error
 
 
-def open_checkpoint(source: str) -> Checkpoint:
+def open_checkpoint(source: str, *, as_reranker: bool = False) -> Checkpoint:
     """Reads the small files only, so that a model we can't serve costs no long download."""
     if "gguf" in source.lower() and not (Path(source) / "config.json").exists():
         raise SetupError(_NO_GGUF)
-    folder = _fetch(source, _SMALL_FILES)
+    folder = fetch(source, _SMALL_FILES)
     if not (folder / "config.json").exists():
         raise SetupError(_NO_GGUF if any(folder.glob("*.gguf")) else "it has no config.json")
     for path in folder.glob("*config.json"):
@@ -131,8 +157,17 @@ def open_checkpoint(source: str) -> Checkpoint:
         config = AutoConfig.for_model(**with_stock_names(fields))
     else:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    kind = "decision model" if is_for_decisions(folder, config.model_type) else _kind(config)
-    return Checkpoint(source, folder, config, kind, is_renamed(fields))
+    if is_for_decisions(folder, config.model_type):
+        return Checkpoint(source, folder, config, "decision model", is_renamed(fields))
+    if (path := folder / "kalm_cross_encoder_config.json").exists():
+        given = json.loads(path.read_bytes())
+        kalm = KalmSettings(**{name: given[name] for name in given.keys() & vars(KalmSettings())})
+        return Checkpoint(source, folder, config, "reranker", kalm=kalm)
+    chain = read_chain(folder, partial(fetch, source))
+    checkpoint = Checkpoint(source, folder, config, chain.kind or _kind(config), chain=chain)
+    if checkpoint.kind == "language model" and (as_reranker or checkpoint.is_qwen_reranker):
+        return replace(checkpoint, kind="reranker")
+    return checkpoint
 
 
 def load_tokenizer(folder: Path, *, is_renamed: bool = False) -> PreTrainedTokenizerBase:
@@ -148,37 +183,9 @@ def load_tokenizer(folder: Path, *, is_renamed: bool = False) -> PreTrainedToken
 
 def fetch_tokenizer(source: str) -> Path:
     try:
-        return _fetch(source, _SMALL_FILES)
+        return fetch(source, _SMALL_FILES)
     except SetupError as error:
         raise SetupError(f"tokenizer {source}: {error}") from error
-
-
-def _fetch(source: str, patterns: list[str], *, show_progress: bool = False) -> Path:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise SetupError("it is a file; name the folder that holds config.json")
-    # The hub's own bar counts bytes only on a terminal, so a container's log would show nothing.
-    bar = tqdm if show_progress else None
-    # A `*` matches slashes too, and subfolders often hold the same files in other formats.
-    subfolders = None if any("/" in pattern for pattern in patterns) else "*/*"
-    try:
-        folder = snapshot_download(
-            source, allow_patterns=patterns, ignore_patterns=subfolders, tqdm_class=bar
-        )
-        return Path(folder)
-    except IncompleteSnapshotError as error:
-        # Offline. A cache that transformers filled lacks only files that it has no use for.
-        return Path(error.snapshot_path)
-    except GatedRepoError as error:
-        raise SetupError("it is gated; accept its terms on the hub and set HF_TOKEN") from error
-    except (HFValidationError, RepositoryNotFoundError) as error:
-        raise SetupError("there is no such folder, and no such public model on the hub") from error
-    except OSError as error:
-        raise SetupError(
-            f"it is not a folder or a cached model, and the download failed: {first_line(error)}"
-        ) from error
 
 
 def _kind(config: PreTrainedConfig) -> ModelKind:
@@ -192,7 +199,10 @@ def _kind(config: PreTrainedConfig) -> ModelKind:
     is_decoder = (causal_class or _has_vision(config)) and not config.is_encoder_decoder
     if is_decoder and (generates or architecture == causal_class):
         return "language model"
-    raise SetupError(f"{architecture} is neither a causal language model nor a cross-encoder")
+    raise SetupError(
+        f"{architecture} is neither a causal language model nor a cross-encoder, and has no "
+        "modules.json to say how to pool it"
+    )
 
 
 def _has_vision(config: PreTrainedConfig) -> bool:

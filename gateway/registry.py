@@ -9,8 +9,10 @@ from typing import TypeVar
 from backends.base import Backend
 from gateway.chat.model import LanguageModel
 from gateway.decisions.decider import Decider
+from gateway.decisions.readouts.base import Readout
+from gateway.embeddings import Embedder
 from gateway.rerank.service import Reranker
-from schemas.decisions import DEFAULT_MODEL, DecisionOptions
+from schemas.decisions import DEFAULT_MODEL, DecisionOptions, ReadoutName
 from schemas.errors import InvalidRequestError, ModelNotFoundError
 from schemas.models import ModelCard, ModelKind, ModelList
 
@@ -22,14 +24,16 @@ class DecisionModel:
     backend: Backend
 
 
-Model = LanguageModel | Reranker | DecisionModel
-ModelT = TypeVar("ModelT", LanguageModel, Reranker)
+Model = LanguageModel | Reranker | DecisionModel | Embedder
+Loaded = tuple[Model, dict[ReadoutName, Readout]]
+ModelT = TypeVar("ModelT", LanguageModel, Reranker, Embedder)
 
 # In the order of preference for decisions.
 _KINDS: Mapping[type[Model], ModelKind] = {
     DecisionModel: "decision model",
     LanguageModel: "language model",
     Reranker: "reranker",
+    Embedder: "embedding model",
 }
 
 
@@ -52,7 +56,7 @@ class Registry:
         if name and name in fitting:
             return name, fitting[name]
         if name and name in self.models:
-            message = f"`{name}` is a {_KINDS[type(self.models[name])]}, not a {_KINDS[kind]}."
+            message = f"`{name}` is {_a(type(self.models[name]))}, not {_a(kind)}."
             raise InvalidRequestError(message, param="model")
         if name or not fitting:
             raise self._not_found(f"model `{name[:200]}`" if name else _KINDS[kind])
@@ -118,3 +122,7 @@ class Registry:
     def _not_found(self, missing: str) -> ModelNotFoundError:
         message = f"This server has no {missing}. Its models are: {', '.join(self.models)}."
         return ModelNotFoundError(message, param="model")
+
+
+def _a(kind: type[Model]) -> str:
+    return f"{'an' if kind is Embedder else 'a'} {_KINDS[kind]}"

@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from pydantic_core import PydanticCustomError
 
 from schemas.decisions import ReadoutName
-from schemas.wire import Wire, field_error
+from schemas.rerank import ChunkSize
+from schemas.wire import Wire, field_error, lower_case
 
 DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "cross-encoder/ms-marco-MiniLM-L6-v2")
 
@@ -23,10 +24,6 @@ def _device_name(value: Any) -> Any:
 
 def _dtype_name(value: Any) -> Any:
     return _VLLM_DTYPES.get(name := str(value).lower(), name)
-
-
-def _lower(value: Any) -> Any:
-    return str(value).lower()
 
 
 def _split_commas(value: Any) -> Any:
@@ -52,7 +49,9 @@ class ModelOptions(Wire):
     reasoning_end: Name | None = None
     reasoning_closing: Name | None = None
     reasoning_grace: float = Field(0.1, ge=0, le=10)
-    readout: Annotated[ReadoutName | Literal["auto"], BeforeValidator(_lower)] = "auto"
+    readout: Annotated[ReadoutName | Literal["auto"], BeforeValidator(lower_case)] = "auto"
+    as_reranker: bool = False
+    encoder_chunk_size: ChunkSize | None = None
     served_model_name: Annotated[list[Name], BeforeValidator(_split_commas)] = []
 
 

@@ -1,12 +1,11 @@
 """What the two decision routes share."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from schemas.chat import Budget
-from schemas.errors import require_at_most
 from schemas.wire import Wire
 
 DEFAULT_MODEL = "jev-latest"
@@ -15,17 +14,6 @@ MAX_OPTIONS = 255
 
 QuestionKind = Literal["choice", "score", "noul"]
 ReadoutName = Literal["likelihood", "letters", "head", "reranker"]
-
-
-def at_most(limit: int, things: str) -> BeforeValidator:
-    """A 413 before any of the items is looked at."""
-
-    def check(items: Any) -> Any:
-        if isinstance(items, list | dict):
-            require_at_most(limit, len(items), things, "questions")
-        return items
-
-    return BeforeValidator(check)
 
 
 class DecisionOptions(Wire):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-ModelKind = Literal["language model", "reranker", "decision model"]
+ModelKind = Literal["language model", "reranker", "decision model", "embedding model"]
 
 
 class ModelCard(TypedDict):

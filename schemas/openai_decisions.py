@@ -12,9 +12,8 @@ from schemas.decisions import (
     DecisionOptions,
     ReadoutName,
     Reasoned,
-    at_most,
 )
-from schemas.wire import Tagged, Wire, field_error
+from schemas.wire import Tagged, Wire, at_most, field_error
 
 _OPTIONS = at_most(MAX_OPTIONS, "options in a question")
 

@@ -12,9 +12,8 @@ from schemas.decisions import (
     QuestionKind,
     ReadoutName,
     Reasoned,
-    at_most,
 )
-from schemas.wire import Wire, field_error
+from schemas.wire import Wire, at_most, field_error
 
 Content = str | dict[str, Any] | list[Any]
 

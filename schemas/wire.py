@@ -1,19 +1,20 @@
 """The rule for every object a user sends: each field is honoured, harmless or refused."""
 
 import codecs
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError, from_json
 
-from schemas.errors import InvalidRequestError
+from schemas.errors import InvalidRequestError, require_at_most
 
 _LONGEST_QUOTED_NAME = 64
-_UNION_MEMBERS = ("bool", "int", "str", "ContentPart", "Document", "NamedTool")
+_UNION_MEMBERS = ("bool", "int", "str", "ContentPart", "NamedTool")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,28 @@ def parse_json(data: bytes, subject: str) -> Any:
         return from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise InvalidRequestError(f"{subject} is not valid JSON in UTF-8: {error}") from error
+
+
+def at_most(limit: int, things: str, param: str = "questions") -> BeforeValidator:
+    """A 413 before any of the items is looked at."""
+
+    def check(items: Any) -> Any:
+        if isinstance(items, list | dict):
+            require_at_most(limit, len(items), things, param)
+        return items
+
+    return BeforeValidator(check)
+
+
+def lower_case(value: Any) -> Any:
+    return str(value).lower()
+
+
+def as_text(content: Any) -> str:
+    """A field that may be any JSON, as a model reads it."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return json.dumps(content, ensure_ascii=False)
 
 
 def neutral_at(**defaults: object) -> dict[str, Unsupported]:

@@ -16,6 +16,7 @@ FLAT_ATTENTION = "logitgate"
 # Passed along by models, but without effect on inference.
 _IDLE_KEYWORDS = frozenset(
     {
+        "deterministic",
         "dropout",
         "is_causal",
         "logits_to_keep",

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from backends.checkpoint import load_tokenizer, loading, open_checkpoint
 from backends.local import devices
-from backends.local.loading import load_weights
+from backends.local.weights import load_weights
 
 
 class StockModel:

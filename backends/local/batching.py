@@ -31,7 +31,7 @@ class BatchEngine(Generic[Item, Result]):
         step_size: int,
     ) -> None:
         self._run = run
-        self._size = size
+        self.size = size
         self._step_size = step_size
         self._queue: OrderedDict[_Request[Item, Result], None] = OrderedDict()
 
@@ -68,7 +68,7 @@ class BatchEngine(Generic[Item, Result]):
         while self._queue:
             request = next(iter(self._queue))
             item = request.items[request.taken]
-            total += self._size(item)
+            total += self.size(item)
             if batch and total > self._step_size:
                 break
             batch.append((request, item))
@@ -84,14 +84,18 @@ class BatchBackend(Generic[Item, Result]):
         self, engine: BatchEngine[Item, Result], worker: Worker, context_length: int
     ) -> None:
         self.context_length = context_length
+        self._size = engine.size
         self._loop: StepLoop[_Request[Item, Result]] = StepLoop(engine, worker)
 
     async def run(self, items: Sequence[Item]) -> list[Result]:
         if not items:
             return []
-        request: _Request[Item, Result] = _Request(items)
+        # Neighbours in size make batches that need little padding.
+        order = sorted(range(len(items)), key=lambda at: self._size(items[at]))
+        request: _Request[Item, Result] = _Request([items[at] for at in order])
         with self._loop.running([request], request.mailbox):
-            return await request.mailbox.receive()
+            results = dict(zip(order, await request.mailbox.receive(), strict=True))
+        return [results[at] for at in range(len(items))]
 
     async def is_healthy(self) -> bool:
         return not self._loop.stopped

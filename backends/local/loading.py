@@ -2,35 +2,34 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
-    PreTrainedModel,
 )
 
-from backends.base import Pair, Verdict
+from backends.base import Pair, SplitPair, Verdict
 from backends.checkpoint import Checkpoint
 from backends.decision_layouts import HEAD_WEIGHTS
-from backends.local import devices, parity
+from backends.local import devices
 from backends.local.batching import BatchBackend, BatchEngine
-from backends.local.classifiers import Classifier, FlatClassifier, StockClassifier, first_position
 from backends.local.decision_pipeline import PipelineRunner, read_layout
-from backends.local.engine import LanguageEngine
-from backends.local.heads import headless, with_head
+from backends.local.encoder_selection import choose_encoder, margins, vectors
+from backends.local.encoders import Encode
+from backends.local.engines import language_engines
+from backends.local.heads import Load, headless, with_answers_only, with_trained_head
+from backends.local.kalm import KalmRunner
 from backends.local.language import LocalLanguageModel
-from backends.local.packing import can_pack, pack_linear_layers
-from backends.local.runners.native import Resumption
-from backends.local.runners.selection import choose_runner
-from backends.local.runners.vision import VisionRunner, check_vision
-from backends.local.scheduler import Limits
+from backends.local.pooling import load_pooling
+from backends.local.weights import load_weights
 from backends.local.worker import Worker
 from backends.sandbox import Sandbox
 from backends.vision import Prompt
@@ -40,12 +39,10 @@ from schemas.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
-_STEP_READS = 256
-_NATIVE_RUNNING = 16
-# Bounds the cache's bookkeeping, for models whose tokens take little or no memory.
-_MAX_CACHE_TOKENS = 2**20
+Result = TypeVar("Result")
 
-Load = Callable[[], PreTrainedModel]
+# KaLM's stock attention builds a mask that is square in the length.
+_LONGEST_KALM_TEXT = 8192
 
 
 class LocalLoader:
@@ -61,58 +58,91 @@ class LocalLoader:
         vocabulary: Vocabulary,
         options: ModelOptions,
         image_samples: Sequence[Prompt] = (),
+        answers: tuple[int | None, int] | None = None,
     ) -> LocalLanguageModel:
-        """A trained head takes the place of the model's own, and a token is then a code."""
+        """A trained head, or the rows for the `answers` no and yes, replace the model's own head.
+
+        The tokens that it scores are then the numbers of those rows.
+        """
         context_length = _context_length(checkpoint.context_length, options)
+        has_head = checkpoint.kind == "decision model"
         # A backbone is saved with its towers, under names that only the whole model knows.
-        needs_towers = checkpoint.has_vision and (
-            image_samples or checkpoint.kind == "decision model"
-        )
+        needs_towers = checkpoint.has_vision and (image_samples or has_head)
         is_text = not needs_towers and type(checkpoint.config) in MODEL_FOR_CAUSAL_LM_MAPPING
         auto_class = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
-        if checkpoint.kind == "decision model":
+        keywords = {"config": headless(checkpoint.config)} if has_head else {}
+        worker, load = self._prepare(checkpoint, auto_class, options, **keywords)
+        if has_head:
             checkpoint.fetch(HEAD_WEIGHTS)
-            worker, backbone = self._prepare(
-                checkpoint, auto_class, options, **headless(checkpoint)
-            )
-            load: Load = partial(with_head, backbone, checkpoint.folder / HEAD_WEIGHTS)
-        else:
-            worker, load = self._prepare(checkpoint, auto_class, options)
+            load = partial(with_trained_head, load, checkpoint.folder / HEAD_WEIGHTS)
+        elif answers:
+            load = partial(with_answers_only, load, *answers)
         engine, image_engine = worker.call(
-            lambda: _language_engines(load, worker.device, context_length, options, image_samples)
+            lambda: language_engines(load, worker.device, context_length, options, image_samples)
         )
         if (capacity := engine.runner.capacity) < context_length:
             if options.max_model_len:
                 raise SetupError(f"max_model_len is more than the cache's {capacity} tokens")
             logger.warning("The context is limited to the cache's %d tokens", capacity)
-        context_length = min(context_length, capacity)
-        model = LocalLanguageModel(
-            engine, worker, vocabulary, self.sandbox, context_length, image_engine
-        )
+        length = min(context_length, capacity)
+        model = LocalLanguageModel(engine, worker, vocabulary, self.sandbox, length, image_engine)
         model.jumps_forward = options.jump_forward
         return model
 
     def cross_encoder(
         self, checkpoint: Checkpoint, options: ModelOptions
     ) -> BatchBackend[Pair, float]:
-        worker, load = self._prepare(checkpoint, AutoModelForSequenceClassification, options)
-        classify, unusable_positions = worker.call(lambda: _classifier(load))
-        context_length = _context_length(checkpoint.context_length - unusable_positions, options)
+        return self._encoder(checkpoint, options, margins)
+
+    def embedder(
+        self, checkpoint: Checkpoint, options: ModelOptions
+    ) -> BatchBackend[Pair, np.ndarray]:
+        # Vectors are stored, and later compared with others that another program may have made.
+        if options.dtype == "auto" and checkpoint.config.dtype in (None, torch.float32):
+            options = options.model_copy(update={"dtype": "float32"})
+        return self._encoder(checkpoint, options, vectors)
+
+    def _encoder(
+        self,
+        checkpoint: Checkpoint,
+        options: ModelOptions,
+        read: Callable[[Encode, Sequence[Pair]], list[Result]],
+    ) -> BatchBackend[Pair, Result]:
+        is_pooled = bool(checkpoint.chain.modules)
+        auto_class = AutoModel if is_pooled else AutoModelForSequenceClassification
+        worker, load = self._prepare(checkpoint, auto_class, options)
+        pool = worker.call(lambda: load_pooling(checkpoint, worker.device)) if is_pooled else None
+        encode, usable = worker.call(lambda: choose_encoder(load, pool, checkpoint.context_length))
+        # Past the length that it was trained on, a model runs but its results are poor.
+        stated = min(usable, checkpoint.stated_length or usable)
+        length = _context_length(usable, options) if options.max_model_len else stated
         step_tokens = devices.tuning(worker.device).encoder_tokens
-        engine = BatchEngine(classify, lambda pair: len(pair.ids), step_tokens)
-        return BatchBackend(engine, worker, context_length)
+        engine = BatchEngine(partial(read, encode), lambda pair: len(pair.ids), step_tokens)
+        return BatchBackend(engine, worker, length)
+
+    def kalm(
+        self, checkpoint: Checkpoint, options: ModelOptions, answers: tuple[int, int]
+    ) -> BatchBackend[SplitPair, float]:
+        if devices.choose_dtype(options.dtype, self.worker(options.device).device) == torch.float16:
+            raise SetupError("it overflows in float16; set --dtype to bfloat16 or float32")
+        worker, load = self._prepare(checkpoint, AutoModelForSeq2SeqLM, options)
+        runner = worker.call(
+            lambda: KalmRunner(with_answers_only(load, *answers), options.cache_tokens)
+        )
+        step_tokens = devices.tuning(worker.device).encoder_tokens
+        engine = BatchEngine(runner, lambda pair: len(pair.query) + len(pair.document), step_tokens)
+        length = _context_length(min(checkpoint.context_length, _LONGEST_KALM_TEXT), options)
+        return BatchBackend(engine, worker, length)
 
     def decision_pipeline(
         self, checkpoint: Checkpoint, preparer: Any, options: ModelOptions
     ) -> BatchBackend[Mapping[str, Any], Verdict]:
         """`preparer` is the model's tokenizer, or its processor if it takes images."""
-        context_length = _context_length(checkpoint.context_length, options)
+        length = _context_length(checkpoint.context_length, options)
         layout = read_layout(checkpoint)
         worker, load = self._prepare(checkpoint, layout.source, options, config=layout.config)
-        runner = worker.call(
-            lambda: PipelineRunner(load(), layout.prompts, preparer, context_length)
-        )
-        return BatchBackend(BatchEngine(runner, lambda _: 1, 1), worker, context_length)
+        runner = worker.call(lambda: PipelineRunner(load(), layout.prompts, preparer, length))
+        return BatchBackend(BatchEngine(runner, lambda _: 1, 1), worker, length)
 
     def worker(self, device_name: str) -> Worker:
         device = devices.choose_device(device_name)
@@ -131,67 +161,7 @@ class LocalLoader:
         return worker, partial(load_weights, auto_class, folder, worker.device, dtype, **keywords)
 
 
-def load_weights(
-    auto_class: Any, folder: Path, device: torch.device, dtype: torch.dtype, **keywords: Any
-) -> PreTrainedModel:
-    model, report = auto_class.from_pretrained(
-        folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **keywords
-    )
-    # A decision head may come with no bias, which then starts at zero.
-    if missing := sorted(set(report["missing_keys"]) - {"proj.bias"}):
-        raise SetupError(f"its weights lack {len(missing)} tensors, such as {missing[0]}")
-    on_device: PreTrainedModel = model.to(device).requires_grad_(False)
-    return on_device
-
-
 def _context_length(supported: int, options: ModelOptions) -> int:
     if (options.max_model_len or 0) > supported:
         raise SetupError(f"max_model_len is more than the {supported} tokens that it supports")
     return options.max_model_len or supported
-
-
-def _language_engines(
-    load: Load,
-    device: torch.device,
-    context_length: int,
-    options: ModelOptions,
-    image_samples: Sequence[Prompt],
-) -> tuple[LanguageEngine, LanguageEngine | None]:
-    """One for text, and one for prompts with images if those prove to work."""
-    model, choice = choose_runner(load, context_length)
-    devices.return_freed_memory()
-    token_bytes = choice.token_bytes * (2 if image_samples else 1)  # Each engine has a cache.
-    capacity = options.cache_tokens or min(
-        devices.cache_capacity(device, token_bytes, context_length), _MAX_CACHE_TOKENS
-    )
-    shared = Limits(devices.tuning(device).step_tokens, _STEP_READS, running=_STEP_READS)
-    # Half is left for snapshots. Sequences run in turn, so more would add no throughput.
-    native = replace(shared, running=_NATIVE_RUNNING, total_length=capacity // 2)
-    engine = LanguageEngine(
-        choice.build(model, capacity), shared if choice.shares_slots else native
-    )
-    if image_samples:
-        with parity.attempt("Taking no images"):
-            build = partial(
-                VisionRunner, model, resumption=Resumption.CHUNKS, attention=choice.stock_attention
-            )
-            check_vision(
-                build(sum(len(each.tokens) for each in image_samples)), model, image_samples
-            )
-            return engine, LanguageEngine(build(capacity), native)
-    return engine, None
-
-
-def _classifier(load: Load) -> tuple[Classifier, int]:
-    model = load()
-    dtype, offset = model.dtype, first_position(model)
-    pairs = [Pair(parity.probe_tokens(model, length), None) for length in (9, 4, 12, 6)]
-    expected = torch.tensor(StockClassifier(model)(pairs))
-    with parity.attempt("Scoring one pair at a time, which is slower"):
-        flat = FlatClassifier(model)
-        if can_pack(model.device, dtype):
-            pack_linear_layers(model)
-        # A margin is a logit, so its natural scale is 1 however close the probes' margins lie.
-        parity.require_close(torch.tensor(flat(pairs)), expected, dtype, least_spread=1)
-        return flat, offset
-    return StockClassifier(load()), offset

@@ -2,32 +2,17 @@
 
 import asyncio
 import time
-from typing import Any
-
-import httpx2
 
 from gateway.bench.extraction import example, right_fields
 from gateway.bench.workloads import Json, Workload
-from schemas.errors import SetupError, first_line
-
-_TIMEOUT_SECONDS = 600
+from gateway.client import Client
 
 
-class Target:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
-        self._http = httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=_TIMEOUT_SECONDS,
-        )
-
-    async def aclose(self) -> None:
-        await self._http.aclose()
-
+class Target(Client):
     async def find_model(self, workload: Workload, name: str | None) -> Json | None:
         """The named model, or the first that fits. Other servers don't say what kind theirs are."""
         kind = "reranker" if workload.route == "rerank" else "language model"
-        cards: list[Json] = (await self._call("GET", "models"))["data"]
+        cards: list[Json] = (await self.call("GET", "models"))["data"]
         if name:
             return {**(cards[0] if cards else {}), "id": name}
         return next((card for card in cards if card.get("kind", kind) == kind), None)
@@ -38,9 +23,7 @@ class Target:
 
         async def client(requests: int) -> int:
             bodies = [{"model": model["id"], **make_body()} for _ in range(requests)]
-            return sum(
-                [workload.count(await self._call("POST", workload.route, b)) for b in bodies]
-            )
+            return sum([workload.count(await self.call("POST", workload.route, b)) for b in bodies])
 
         async def run(requests_each: int) -> int:
             return sum(await asyncio.gather(*map(client, [requests_each] * workload.clients)))
@@ -55,17 +38,6 @@ class Target:
         right = total = 0
         for number in range(examples):
             body, truth = example(number)
-            reply = await self._call("POST", "chat/completions", {"model": model["id"], **body})
+            reply = await self.call("POST", "chat/completions", {"model": model["id"], **body})
             right, total = right + right_fields(reply, truth), total + len(truth)
         return right, total
-
-    async def _call(self, method: str, route: str, body: Json | None = None) -> Any:
-        url = f"{self._url}/v1/{route}"
-        try:
-            response = await self._http.request(method, url, json=body)
-            if response.is_success:
-                return response.json()
-        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
-            raise SetupError(f"{url} failed: {first_line(error)}") from error
-        detail = " ".join(response.text.split())[:300]
-        raise SetupError(f"{url} answered {response.status_code}: {detail}")

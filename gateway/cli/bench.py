@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import os
 import time
 from contextlib import aclosing
 from statistics import fmean, median
@@ -15,6 +14,7 @@ from gateway.bench.workloads import (
     letter_chats,
     story_messages,
 )
+from gateway.cli.settings import positive
 from schemas.errors import SetupError
 
 
@@ -24,16 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
     add("--model", help="the language model (default: the server's first)")
     add("--rerank-model", help="the reranker (default: the server's first)")
-    add("--rounds", type=_positive, default=3, help="how often to time each workload (default: 3)")
+    add("--rounds", type=positive, default=3, help="how often to time each workload (default: 3)")
     add("--api-key-env", metavar="VARIABLE", help="the environment variable with the server's key")
     add("--baseline", metavar="MODEL", help="also time transformers' own generate on this model")
-    add("--extraction", type=_positive, metavar="N", help="instead, score N JSON extractions")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
-    return int(text)
+    add("--extraction", type=positive, metavar="N", help="instead, score N JSON extractions")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -66,15 +60,8 @@ def _compare_with_stock(source: str, rounds: int, rates: dict[str, float]) -> No
                 print(f"{name} is {rates[name] / median(stock):.1f} times stock {rate.__name__}")
 
 
-def _target(options: argparse.Namespace) -> Target:
-    key = os.environ.get(options.api_key_env) if options.api_key_env else None
-    if options.api_key_env and not key:
-        raise SetupError(f"--api-key-env: {options.api_key_env} is not set")
-    return Target(options.url, key)
-
-
 async def _score_extraction(options: argparse.Namespace) -> None:
-    async with aclosing(_target(options)) as target:
+    async with aclosing(Target(options.url, options.api_key_env)) as target:
         if (model := await target.find_model(WORKLOADS["json"], options.model)) is None:
             raise SetupError("The server has no language model.")
         start = time.perf_counter()
@@ -85,7 +72,7 @@ async def _score_extraction(options: argparse.Namespace) -> None:
 
 async def _time_server(options: argparse.Namespace) -> tuple[dict[str, float], list[str]]:
     medians, failed = {}, []
-    async with aclosing(_target(options)) as target:
+    async with aclosing(Target(options.url, options.api_key_env)) as target:
         for name in options.workload:
             workload = WORKLOADS[name]
             wanted = options.rerank_model if workload.route == "rerank" else options.model

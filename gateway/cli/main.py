@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from gateway.cli import bench, calibrate, decide, generate, serve
+from gateway.cli import bench, calibrate, decide, generate, rerank, serve
 from schemas.errors import LogitgateError
 
 # What matters in their output is reported by us, once.
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("logitgate"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, generate, decide, calibrate, bench):
+    for command in (serve, generate, decide, calibrate, rerank, bench):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

@@ -2,7 +2,12 @@
 
 import argparse
 
-from gateway.cli.settings import add_decision_flags, add_model_flags, read_settings
+from gateway.cli.settings import (
+    add_decision_flags,
+    add_model_flags,
+    add_reranker_flags,
+    read_settings,
+)
 from gateway.http.listener import Listener
 from schemas.config import DEFAULT_MODELS
 
@@ -28,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reasoning-end", metavar="TEXT", help="the marker that closes a thought")
     add("--reasoning-closing", metavar="TEXT", help="what ends a thought when its budget is spent")
     add("--reasoning-grace", metavar="SHARE", help="how far past its budget a line may run (0.1)")
+    add_reranker_flags(parser)
     add_decision_flags(parser)
     add("--decision-model", metavar="NAME", help="the model that `jev-latest` means")
 
@@ -39,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
         from backends.local.loading import LocalLoader
         from backends.sandbox import Sandbox
         from gateway.http.server import serve
-        from gateway.loading import load_models
+        from gateway.loading.models import load_models
 
         sandbox = Sandbox()
         registry = load_models(settings, LocalLoader(sandbox))

@@ -25,6 +25,18 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", help="a hub id or folder to take the tokenizer from")
 
 
+def add_reranker_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--as-reranker", action="store_true", default=None, help="a causal model answers yes or no")
+    add("--encoder-chunk-size", metavar="N", help="tokens for each of KaLM's document states")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
+    return int(text)
+
+
 def add_decision_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--readout", help="auto (the default), likelihood, letters, head or reranker"
@@ -58,7 +70,7 @@ def loaded(settings: Settings) -> AbstractContextManager["Registry"]:
     """The models, for a command that runs them with no server."""
     from backends.local.loading import LocalLoader
     from backends.sandbox import Sandbox
-    from gateway.loading import load_models
+    from gateway.loading.models import load_models
 
     return closing(load_models(settings, LocalLoader(Sandbox())))
 

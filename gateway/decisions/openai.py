@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gateway.decisions.answers import Answer, Decision
-from gateway.decisions.questions import Inquiry, Option, Question, as_text, image_label
+from gateway.decisions.questions import Inquiry, Option, Question, image_label
 from gateway.images import Picture, check_count
 from schemas.errors import InvalidRequestError
 from schemas.openai_decisions import (
@@ -14,6 +14,7 @@ from schemas.openai_decisions import (
     InputItem,
     Parts,
 )
+from schemas.wire import as_text
 
 
 def read_request(request: DecisionRequest) -> Inquiry:

@@ -1,6 +1,5 @@
 """The one form that both routes, and every command, put a request in."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,6 @@ from gateway.images import Picture
 from schemas.decisions import QuestionKind
 
 DEFAULT_INSTRUCTIONS = "Choose the best matching option."
-
-
-def as_text(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    return json.dumps(content, ensure_ascii=False)
 
 
 def image_label(number: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.decisions.answers import Answer, Decision
-from gateway.decisions.questions import Inquiry, Option, Question, as_text, image_label
+from gateway.decisions.questions import Inquiry, Option, Question, image_label
 from gateway.images import Picture, check_count
 from schemas.errors import InvalidRequestError
 from schemas.systemone import (
@@ -14,6 +14,7 @@ from schemas.systemone import (
     SystemOneReply,
     SystemOneRequest,
 )
+from schemas.wire import as_text
 
 
 def read_request(request: SystemOneRequest) -> Inquiry:

@@ -8,12 +8,12 @@ from typing import Any
 
 from gateway.decisions import systemone
 from gateway.decisions.calibration import Outcome, Quality, fit_temperature, measure
-from gateway.decisions.questions import Inquiry, as_text
+from gateway.decisions.questions import Inquiry
 from schemas.calibration import Example, Temperatures
 from schemas.decisions import QuestionKind, ReadoutName
 from schemas.errors import InvalidRequestError, SetupError
 from schemas.systemone import SystemOneQuestion
-from schemas.wire import suggestion
+from schemas.wire import as_text, suggestion
 
 MIN_STATES = 10
 # Fewer labels of a type than this would fit noise, so that type keeps its temperature.

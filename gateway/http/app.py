@@ -1,8 +1,6 @@
 """The routes."""
 
-from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from pydantic_core import to_json
@@ -12,20 +10,23 @@ from gateway.chat.model import LanguageModel
 from gateway.chat.reply import Reply
 from gateway.chat.service import chat, complete
 from gateway.decisions import dialects
+from gateway.embeddings import Embedder
 from gateway.http.bodies import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
 from gateway.http.errors import handle_errors
 from gateway.http.json_route import JsonRoute
 from gateway.http.request_ids import RequestIds
 from gateway.http.streaming import EventStream
 from gateway.registry import Registry
-from gateway.rerank.service import Reranker, rerank
+from gateway.rerank.dialects import rerank
+from gateway.rerank.service import Reranker
 from schemas.chat import ChatCompletion, ChatRequest
 from schemas.completions import Completion, CompletionRequest
+from schemas.embeddings import EmbeddingList, EmbeddingRequest
 from schemas.errors import ErrorBody, UnavailableError
 from schemas.generation import GenerationRequest
 from schemas.models import ModelCard, ModelList
 from schemas.openai_decisions import DecisionReply, DecisionRequest
-from schemas.rerank import Ranking, RerankRequest
+from schemas.rerank import Ranking, RerankRequest, TeiResult
 from schemas.systemone import SystemOneReply, SystemOneRequest
 
 _inference = APIRouter(route_class=JsonRoute, responses={"4XX": {"model": ErrorBody}})
@@ -57,10 +58,18 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
     return await _respond(await complete(model, body), shape, body)
 
 
+@_inference.post("/rerank", response_model=Ranking | list[TeiResult])
+@_inference.post("/v2/rerank", response_model=Ranking)
 @_inference.post("/v1/rerank", response_model=Ranking)
 async def rerank_documents(body: RerankRequest, request: Request) -> Response:
     name, model = _registry(request).pick(Reranker, body.model)
-    return _json(await rerank(model, name, body))
+    return _json(await rerank(model, name, body, with_data=request.url.path.endswith("/v1/rerank")))
+
+
+@_inference.post("/v1/embeddings", response_model=EmbeddingList)
+async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
+    name, model = _registry(request).pick(Embedder, body.model)
+    return _json(await model.embed(name, body))
 
 
 @_inference.post("/v1/systemone", response_model=SystemOneReply)
@@ -104,5 +113,5 @@ async def _respond(reply: Reply, shape: ReplyFormat, body: GenerationRequest) ->
     return _json(shape.whole(await reply.collect(), reply.usage()))
 
 
-def _json(body: Mapping[str, Any]) -> Response:
+def _json(body: object) -> Response:
     return Response(to_json(body), media_type="application/json")

@@ -11,6 +11,7 @@ from typing import Any
 import uvicorn
 
 from gateway.chat.model import LanguageModel
+from gateway.embeddings import Embedder
 from gateway.http.app import create_app
 from gateway.http.listener import Listener
 from gateway.registry import DecisionModel, Registry
@@ -69,6 +70,9 @@ def _example(registry: Registry, url: str) -> str:
         route = "systemone"
         question = {"type": "noul", "instructions": "Is the customer asking for a refund?"}
         body |= {"state": "I want my money back.", "questions": {"refund": question}}
+    elif isinstance(model, Embedder):
+        route = "embeddings"
+        body |= {"input": "Hello!"}
     elif not isinstance(model, LanguageModel):
         route = "rerank"
         body |= {"query": "What is the capital of France?", "documents": ["Rome", "Paris"]}

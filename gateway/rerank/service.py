@@ -1,43 +1,56 @@
-"""Scores each document against the query and ranks them."""
+"""Scores each document against the query. A document's score is that of its best window."""
 
 import asyncio
-import math
-import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 
-from backends.base import CrossEncoderBackend
-from gateway.rerank.pairs import PairEncoder
-from schemas.rerank import Ranking, RerankRequest, RerankResult
+from backends.base import Backend, Pair
+from gateway.rerank.families import Family, Judge
+from gateway.rerank.windows import MAX_CHARACTERS_PER_TOKEN, Windows
+from schemas.errors import ContextLengthError, InvalidRequestError
+from schemas.rerank import RerankRequest
+
+
+@dataclass(frozen=True)
+class Scores:
+    margins: list[float]
+    tokens: int
 
 
 @dataclass(frozen=True)
 class Reranker:
-    backend: CrossEncoderBackend
-    pairs: PairEncoder
+    family: Family
 
+    @property
+    def backend(self) -> Backend:
+        return self.family.backend
 
-async def rerank(model: Reranker, name: str, request: RerankRequest) -> Ranking:
-    texts = [each if isinstance(each, str) else each.text for each in request.documents]
-    pairs = await asyncio.to_thread(model.pairs.encode, request.query, texts)
-    margins = await model.backend.run(pairs)
-    # By margin, since large margins all round to a score of 1. Ties keep the caller's order.
-    order = sorted(range(len(texts)), key=lambda index: -margins[index])
-    results = []
-    for index in order[: request.top_n] if request.top_n > 0 else order:
-        result: RerankResult = {"index": index, "relevance_score": _sigmoid(margins[index])}
-        if request.return_margin:
-            result["margin"] = margins[index]
-        if request.return_documents:
-            result["document"] = {"text": texts[index]}
-        results.append(result)
-    return {
-        "id": f"rerank-{uuid.uuid4().hex}",
-        "model": name,
-        "results": results,
-        "usage": {"total_tokens": sum(len(pair.ids) for pair in pairs)},
-    }
+    async def score(
+        self,
+        request: RerankRequest,
+        texts: Sequence[str],
+        names: Sequence[str],
+        query_name: str = "query",
+    ) -> Scores:
+        """The names are what an error calls each text."""
+        if request.instruction and not self.family.takes_instruction:
+            message = "This model was not trained with instructions, so it can't follow one."
+            raise InvalidRequestError(message, param="instruction")
+        judge, documents = await asyncio.to_thread(self._prepare, request, texts, names, query_name)
+        windows = list(chain.from_iterable(documents))
+        margins = iter(await judge.margins(windows))
+        tokens = sum(len(window.ids) + judge.query_tokens for window in windows)
+        return Scores([max(islice(margins, len(own))) for own in documents], tokens)
 
-
-def _sigmoid(margin: float) -> float:
-    odds = math.exp(-abs(margin))
-    return (1 if margin >= 0 else odds) / (1 + odds)
+    def _prepare(
+        self, request: RerankRequest, texts: Sequence[str], names: Sequence[str], query_name: str
+    ) -> tuple[Judge, list[list[Pair]]]:
+        query, length, framer = request.query, self.backend.context_length, self.family.framer
+        if most := request.query_max_length:
+            query = query[: most * MAX_CHARACTERS_PER_TOKEN]
+        for name, text in ((query_name, query), ("instruction", request.instruction)):
+            if len(text) > length * MAX_CHARACTERS_PER_TOKEN:
+                raise ContextLengthError(f"{name} has {len(text)} characters", length, param=name)
+        judge = self.family.judge(framer.tokenizer.cut(query, most) if most else query, request)
+        return judge, Windows(framer, judge, request, query_name).split(texts, names)

@@ -17,36 +17,43 @@ SPECIAL_IDS = {"pad_token_id": 1, "bos_token_id": 0, "cls_token_id": 0, "sep_tok
 
 
 @pytest.mark.parametrize(
-    ("family", "labels", "is_flat"),
+    ("family", "changes", "is_flat"),
     [
-        ("bert", 1, True),
-        ("bert", 2, True),
-        ("xlm-roberta", 1, True),
-        ("electra", 1, True),
-        ("modernbert", 1, False),
-        ("distilbert", 1, False),
+        ("bert", {}, True),
+        ("bert", {"num_labels": 2}, True),
+        ("xlm-roberta", {}, True),
+        ("electra", {}, True),
+        ("modernbert", {"local_attention": 16}, True),
+        ("modernbert", {"local_attention": 300, "classifier_pooling": "mean"}, True),
+        (
+            "deberta-v2",
+            {"relative_attention": True, "position_buckets": 16, "pos_att_type": ["p2c", "c2p"]},
+            False,
+        ),
+        ("distilbert", {}, False),
     ],
 )
-async def test_margins_equal_the_stock_model(loader, tmp_path, caplog, family, labels, is_flat):
+async def test_margins_equal_the_stock_model(loader, tmp_path, caplog, family, changes, is_flat):
+    caplog.set_level("INFO")
     auto_class = AutoModelForSequenceClassification
-    folder = save_tiny(tmp_path, family, auto_class, num_labels=labels, **SPECIAL_IDS)
+    folder = save_tiny(tmp_path, family, auto_class, **{"num_labels": 1} | SPECIAL_IDS | changes)
     options = ModelOptions(device="cpu", dtype="float32")
     backend = loader.cross_encoder(open_checkpoint(folder), options)
-    assert ("one pair at a time" not in caplog.text) == is_flat
+    assert ("Padding" not in caplog.text, "at a time" in caplog.text) == (is_flat, False)
 
     source = random.Random(0)
     pairs = [
         Pair(source.choices(range(3, 250), k=length), [0] * 2 + [1] * (length - 2))
         if family == "bert"
         else Pair(source.choices(range(3, 250), k=length), None)
-        for length in (3, backend.context_length, 40, 200, 500, 7)
+        for length in (3, backend.context_length, 40, 44, 200, 480, 7)
     ]
     stock = auto_class.from_pretrained(folder).requires_grad_(False)
     expected = []
     for pair in pairs:
         types = {"token_type_ids": torch.tensor([pair.type_ids])} if pair.type_ids else {}
         logits = stock(torch.tensor([pair.ids]), **types).logits[0].tolist()
-        expected.append(logits[0] if labels == 1 else logits[1] - logits[0])
+        expected.append(logits[0] if len(logits) == 1 else logits[1] - logits[0])
     assert await backend.run(pairs) == pytest.approx(expected, abs=1e-4)
 
 

@@ -1,10 +1,15 @@
+import cohere
+import httpx
 import pytest
+import voyageai
 from transformers import AutoModelForSequenceClassification
 
 from backends.checkpoint import fetch_tokenizer, load_tokenizer
-from gateway.loading import load_models
-from gateway.rerank.pairs import PairEncoder
-from gateway.rerank.service import Reranker, rerank
+from gateway.loading.models import load_models
+from gateway.rerank.dialects import rerank
+from gateway.rerank.families import Classifier
+from gateway.rerank.frames import PairFramer
+from gateway.rerank.service import Reranker
 from schemas.config import Settings
 from schemas.rerank import RerankRequest
 from tests.support.models import MINILM
@@ -16,8 +21,8 @@ PUBLISHED = [8.403, -4.320]
 
 
 @pytest.fixture(scope="module")
-def pairs():
-    return PairEncoder(load_tokenizer(fetch_tokenizer(MINILM)), 512)
+def framer():
+    return PairFramer(load_tokenizer(fetch_tokenizer(MINILM)))
 
 
 def test_minilm_gives_its_published_margins(server):
@@ -59,9 +64,10 @@ def test_what_a_result_holds(server):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"documents": ["short", "word " * 600]}, "documents[1]"),
-        ({"documents": ["a" * 60_000]}, "documents[0]"),
-        ({"documents": [{"title": "a"}]}, "documents[0].title"),
+        ({"documents": [{"title": "a"}]}, "documents[0]"),
+        ({"documents": None}, "documents"),
+        ({"texts": ["a"]}, "documents"),
+        ({"encoder_chunk_size": 4}, "encoder_chunk_size"),
         ({"query": "word " * 600}, "query"),
         ({"instruction": "Prefer numbers."}, "instruction"),
     ],
@@ -71,16 +77,90 @@ def test_refusals_name_the_input(server, fields, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
-def test_a_documents_own_separator_stays_text(pairs):
-    (pair,) = pairs.encode("a [SEP] b", ["c [SEP] d"])
+def test_a_documents_own_separator_stays_text(framer):
+    pair = framer.frame("a [SEP] b").around(*framer.documents(["c [SEP] d"]))
     assert pair.ids.count(102) == 2
 
 
-async def test_results_are_ordered_by_margin_then_by_index(pairs):
+async def test_results_are_ordered_by_margin_then_by_index(framer):
     class Backend:
+        context_length = 512
+
         async def run(self, pairs):
             return [40.0, -800.0, 41.0, 40.0]
 
     request = RerankRequest(query="q", documents=list("abcd"))
-    results = (await rerank(Reranker(Backend(), pairs), "name", request))["results"]
+    results = (await rerank(Reranker(Classifier(Backend(), framer)), "name", request))["results"]
     assert [tuple(each.values()) for each in results] == [(2, 1.0), (0, 1.0), (3, 1.0), (1, 0.0)]
+
+
+def test_an_answer_at_the_end_of_a_long_document_is_found(server):
+    body = {"query": QUERY, "documents": ["Cats sleep a lot. " * 300 + POPULATION * 2]}
+    whole, cut = (server.ok("rerank", **body, truncate=cut)["results"][0] for cut in (None, True))
+    assert whole["relevance_score"] > 100 * cut["relevance_score"]
+
+
+def test_both_cohere_clients(server):
+    options = {"base_url": server.url, "api_key": "unused", "httpx_client": httpx.Client()}
+    objects = [
+        {"title": "Sights", "body": MUSEUMS, "views": 3},
+        {"title": "People", "body": POPULATION},
+    ]
+    with options["httpx_client"]:
+        first = cohere.Client(**options).rerank(
+            query=QUERY,
+            documents=objects,
+            rank_fields=["title", "body"],
+            return_documents=True,
+            max_chunks_per_doc=10,
+        )
+        second = cohere.ClientV2(**options).rerank(
+            model=MINILM,
+            query=QUERY,
+            documents=[MUSEUMS, POPULATION],
+            top_n=1,
+            max_tokens_per_doc=4096,
+        )
+    assert [(each.index, each.document.title) for each in first.results] == [
+        (1, "People"),
+        (0, "Sights"),
+    ]
+    assert [(each.index, round(each.relevance_score, 4)) for each in second.results] == [
+        (1, 0.9998)
+    ]
+
+
+def test_the_voyage_client(server):
+    client = voyageai.Client(api_key="unused", base_url=f"{server.url}/v1")
+    reply = client.rerank(QUERY, [MUSEUMS, POPULATION], MINILM, top_k=1)
+    assert ([each.document for each in reply.results], reply.total_tokens) == ([POPULATION], 42)
+
+
+def test_teis_shape(server):
+    fields = {
+        "raw_scores": True,
+        "return_text": True,
+        "truncate": False,
+        "truncation_direction": "Right",
+    }
+    reply = server.http.post(
+        "/rerank", json={"query": QUERY, "texts": [MUSEUMS, POPULATION], **fields}
+    )
+    assert reply.json() == [
+        {"index": 1, "score": pytest.approx(PUBLISHED[0], abs=1e-3), "text": POPULATION},
+        {"index": 0, "score": pytest.approx(PUBLISHED[1], abs=1e-3), "text": MUSEUMS},
+    ]
+
+
+def test_jinas_and_vllms_shape_with_every_field_null(server):
+    fields = (
+        "instruction",
+        "return_documents",
+        "max_tokens_per_doc",
+        "max_chunks_per_doc",
+        "truncation",
+        "rank_fields",
+    )
+    body = {"query": QUERY, "documents": [{"text": MUSEUMS}, POPULATION], "top_n": 0, "priority": 0}
+    reply = server.http.post("/rerank", json=body | dict.fromkeys(fields)).json()
+    assert (reply["model"], [each["index"] for each in reply["results"]]) == (MINILM, [1, 0])

@@ -1,7 +1,7 @@
 """Decisions in this process, on models that are loaded as the server loads them."""
 
 from gateway.decisions import dialects
-from gateway.loading import load_models
+from gateway.loading.models import load_models
 from schemas.config import Settings
 from schemas.systemone import SystemOneRequest
 from tests.support.models import save_tiny

@@ -4,7 +4,8 @@ from typing import Protocol
 
 from PIL import Image
 
-from gateway.decisions.questions import Question, as_text
+from gateway.decisions.questions import Question
+from schemas.wire import as_text
 
 
 @dataclass

@@ -1,19 +1,21 @@
 """A checkpoint that transformers' decision pipeline runs, with the prompts that it ships."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from backends.base import DecisionBackend
+from backends.base import PassBackend, Verdict
 from gateway.decisions.questions import Question, image_label
 from gateway.decisions.readouts.base import Reading, Situation
-from gateway.rerank.pairs import MAX_CHARACTERS_PER_TOKEN
+from gateway.rerank.windows import MAX_CHARACTERS_PER_TOKEN
 from schemas.errors import ContextLengthError
 
 
 class Pipeline:
     is_trained = True
 
-    def __init__(self, backend: DecisionBackend, *, takes_images: bool) -> None:
+    def __init__(
+        self, backend: PassBackend[Mapping[str, Any], Verdict], *, takes_images: bool
+    ) -> None:
         self.takes_images = takes_images
         self._backend = backend
 

@@ -1,11 +1,11 @@
 """A reranker's view: how relevant each option is to the state."""
 
-import asyncio
 from collections.abc import Sequence
 
 from gateway.decisions.questions import Question
 from gateway.decisions.readouts.base import Reading, Situation
 from gateway.rerank.service import Reranker
+from schemas.rerank import RerankRequest
 
 
 class Relevance:
@@ -39,6 +39,10 @@ class Relevance:
     async def _margins(
         self, situation: Situation, query: str, documents: Sequence[str], names: tuple[str, str]
     ) -> list[float]:
-        pairs = await asyncio.to_thread(self._model.pairs.encode, query, documents, names)
-        situation.usage.input_tokens += sum(len(pair.ids) for pair in pairs)
-        return await self._model.backend.run(pairs)
+        request = RerankRequest(
+            query=query or "N/A", documents=[], cache_salt=situation.cache_scope
+        )
+        query_name, name = names
+        scores = await self._model.score(request, documents, [name] * len(documents), query_name)
+        situation.usage.input_tokens += scores.tokens
+        return scores.margins

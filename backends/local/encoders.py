@@ -1,0 +1,168 @@
+"""Three ways to run a bidirectional model on many texts: unpadded, padded, and one by one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from backends.base import Pair
+from backends.local.attention import (
+    FLAT_ATTENTION,
+    AttentionOptions,
+    NotFlatError,
+    dense_attention,
+)
+from backends.local.pooling import Pooling
+
+Encode = Callable[[Sequence[Pair]], Tensor]
+"""Returns one row for each text."""
+Pool = Callable[[Sequence[Tensor]], Tensor]
+"""The same from each text's final states, which are shaped (tokens, hidden)."""
+
+# Keeps the memory for scores linear in a text's length.
+_BLOCK_ROWS = 256
+# A text is padded to at most this many times its length.
+_MOST_PADDING = 1.25
+
+
+def first_position(model: PreTrainedModel) -> int:
+    """RoBERTa's family counts positions from just past its padding index."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else int(padding) + 1
+
+
+def similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
+    """The indexes, in groups that need little padding."""
+    group: list[int] = []
+    for at in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if group and lengths[at] > lengths[group[0]] * _MOST_PADDING:
+            yield group
+            group = []
+        group.append(at)
+    if group:
+        yield group
+
+
+def padded(rows: Sequence[Tensor], filler: int = 0) -> tuple[Tensor, Tensor]:
+    """The rows side by side, and the mask of what is real."""
+    mask = [torch.ones(len(row), dtype=torch.long, device=row.device) for row in rows]
+    pad = nn.utils.rnn.pad_sequence
+    return pad(list(rows), batch_first=True, padding_value=filler), pad(mask, batch_first=True)
+
+
+class PaddedEncoder:
+    """The model as it is. With no `pool`, it is a classifier and the result is its logits."""
+
+    def __init__(self, model: PreTrainedModel, pool: Pool | None, *, alone: bool = False) -> None:
+        self._model, self._pool, self._alone = model, pool, alone
+        self._device = model.device
+
+    def __call__(self, pairs: Sequence[Pair]) -> Tensor:
+        lengths = [len(pair.ids) for pair in pairs]
+        groups = [[at] for at in range(len(pairs))] if self._alone else similar_lengths(lengths)
+        rows: dict[int, Tensor] = {}
+        for group in groups:
+            rows.update(zip(group, self._run([pairs[at] for at in group]), strict=True))
+        return torch.stack([rows[at] for at in range(len(pairs))])
+
+    def _run(self, pairs: Sequence[Pair]) -> Tensor:
+        filler = getattr(self._model.config, "pad_token_id", None) or 0
+        ids, mask = padded([torch.tensor(pair.ids, device=self._device) for pair in pairs], filler)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if pairs[0].type_ids:
+            types = [torch.tensor(pair.type_ids, device=self._device) for pair in pairs]
+            inputs["token_type_ids"] = padded(types)[0]
+        output = self._model(**inputs)
+        if self._pool is None:
+            logits: Tensor = output.logits
+            return logits
+        states = zip(output.last_hidden_state, pairs, strict=True)
+        return self._pool([own[: len(pair.ids)] for own, pair in states])
+
+
+class FlatEncoder:
+    """Takes over the model: after this, it only runs flat batches."""
+
+    def __init__(self, model: PreTrainedModel, pool: Pool | None) -> None:
+        self._model, self._pool = model, pool
+        self._device = model.device
+        self._first_position = first_position(model)
+        self._lengths: list[int] = []
+        if pool is None and model.config.model_type == "modernbert":
+            self._use_modernbert_head(model)
+        elif pool is None:
+            self._use_bert_head(model)
+        model.set_attn_implementation(FLAT_ATTENTION)
+
+    def _use_modernbert_head(self, model: Any) -> None:
+        head = nn.Sequential(model.head, model.classifier).float()
+        self._model = model.base_model
+        self._pool = Pooling([model.config.classifier_pooling], head)
+
+    def _use_bert_head(self, model: Any) -> None:
+        base = model.base_model
+        try:
+            last_layer = base.encoder.layer[-1]
+            tail = [last_layer.attention.output, last_layer.intermediate, last_layer.output]
+        except AttributeError:
+            raise NotFlatError("it isn't built like BERT") from None
+        # The head reads only each pair's first token, so the others stop after the last
+        # attention. That leaves little work, done in float32 so that margins aren't coarse.
+        tail[0].register_forward_pre_hook(self._keep_first_tokens)
+        head = [module for module in model.children() if module is not base]
+        for module in (*tail, *head, getattr(base, "pooler", None)):
+            if module is not None:
+                module.float()
+
+    def __call__(self, pairs: Sequence[Pair]) -> Tensor:
+        self._lengths = [len(pair.ids) for pair in pairs]
+        first = self._first_position
+        rows = {
+            "input_ids": list(chain.from_iterable(pair.ids for pair in pairs)),
+            "position_ids": [at + first for length in self._lengths for at in range(length)],
+            "token_type_ids": list(chain.from_iterable(pair.type_ids or () for pair in pairs)),
+        }
+        inputs = {
+            name: torch.tensor([row], device=self._device) for name, row in rows.items() if row
+        }
+        output = self._model(**inputs, attend=self._attend)
+        if self._pool is None:
+            logits: Tensor = output.logits
+            return logits
+        return self._pool(output.last_hidden_state[0].split_with_sizes(self._lengths))
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        parts = (tensor.split_with_sizes(self._lengths, 1) for tensor in (query, key, value))
+        return torch.cat(
+            [
+                _attend_block(queries, keys, values, start, options)
+                for queries, keys, values in zip(*parts, strict=True)
+                for start in range(0, queries.shape[1], _BLOCK_ROWS)
+            ]
+        )
+
+    def _keep_first_tokens(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """(1, tokens, hidden) becomes (pairs, 1, hidden): a batch of one-token sequences."""
+        starts = [0, *accumulate(self._lengths[:-1])]
+        return tuple(states[0, starts].unsqueeze(1).float() for states in inputs)
+
+
+def _attend_block(
+    queries: Tensor, keys: Tensor, values: Tensor, start: int, options: AttentionOptions
+) -> Tensor:
+    """With a window, a token sees those that are fewer than that many places away."""
+    block, length, window = queries[:, start : start + _BLOCK_ROWS], keys.shape[1], options.window
+    if window is None or window >= length:
+        return dense_attention(block, keys, values, None, options)
+    end = start + block.shape[1]
+    low, high = max(0, start - window + 1), min(length, end + window - 1)
+    places = torch.arange(length, device=block.device)
+    is_far = (places[start:end, None] - places[low:high]).abs() >= window
+    bias = torch.zeros_like(is_far, dtype=block.dtype).masked_fill_(is_far, -torch.inf)
+    return dense_attention(block, keys[:, low:high], values[:, low:high], bias, options)

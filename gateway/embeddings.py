@@ -1,0 +1,91 @@
+"""Texts to vectors, as sentence-transformers makes them."""
+
+import asyncio
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from backends.base import Pair, PassBackend
+from backends.sentence_modules import Chain
+from gateway.rerank.frames import PairFramer
+from gateway.rerank.windows import MAX_CHARACTERS_PER_TOKEN
+from schemas.embeddings import EmbeddingList, EmbeddingRequest
+from schemas.errors import ContextLengthError, InvalidRequestError
+
+
+@dataclass(frozen=True)
+class Embedder:
+    backend: PassBackend[Pair, np.ndarray]
+    framer: PairFramer
+    chain: Chain
+
+    async def embed(self, name: str, request: EmbeddingRequest) -> EmbeddingList:
+        texts = await asyncio.to_thread(self._encode, request)
+        vectors = await self.backend.run(texts)
+        written = await asyncio.to_thread(self._write, vectors, request)
+        tokens = sum(len(text.ids) for text in texts)
+        return {
+            "object": "list",
+            "model": name,
+            "data": [
+                {"object": "embedding", "index": at, "embedding": each}
+                for at, each in enumerate(written)
+            ],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    def _encode(self, request: EmbeddingRequest) -> list[Pair]:
+        frame, limit = self.framer.frame(None), request.length(self.backend.context_length)
+        if (room := limit - len(frame)) < 1:
+            message = "`truncate_prompt_tokens` leaves no room for any text."
+            raise InvalidRequestError(message, param="truncate_prompt_tokens")
+        prompt, most = self._prompt(request.prompt_name), room * MAX_CHARACTERS_PER_TOKEN
+        kept = slice(-room, None) if request.keeps_end else slice(room)
+        pairs = []
+        for at, given in enumerate(request.input):
+            text, param = prompt + given, f"input[{at}]"
+            if len(text) > most and not request.cuts:
+                raise _too_long(f"{param} has {len(text)} characters", limit, param)
+            text = text[-most:] if request.keeps_end else text[:most]
+            is_lowered = self.chain.transformer.get("do_lower_case")
+            (tokens,) = self.framer.documents([text.lower() if is_lowered else text])
+            if len(tokens) > room and not request.cuts:
+                raise _too_long(f"{param} has {len(tokens) + len(frame)} tokens", limit, param)
+            pairs.append(frame.around(tokens[kept]))
+            if not pairs[-1].ids:
+                raise InvalidRequestError(f"`{param}` is empty.", param=param)
+        return pairs
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self.chain.prompts
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            raise InvalidRequestError(
+                f"The model has no such prompt. It has: {known}.", param="prompt_name"
+            )
+        prompt = self.chain.default_prompt if name is None else prompts[name]
+        if prompt and not self.chain.modules[0].config.get("include_prompt", True):
+            message = "This model leaves its prompt out of the pooling, which is not supported."
+            raise InvalidRequestError(message, param="prompt_name")
+        return prompt
+
+    def _write(
+        self, vectors: Sequence[np.ndarray], request: EmbeddingRequest
+    ) -> list[list[float] | str]:
+        table = np.stack(vectors)[:, : self.chain.settings.get("truncate_dim")]
+        if (wanted := request.dimensions or table.shape[1]) > table.shape[1]:
+            message = f"This model's vectors have only {table.shape[1]} dimensions."
+            raise InvalidRequestError(message, param="dimensions")
+        if wanted < table.shape[1]:
+            table = table[:, :wanted]
+            if self.chain.find("Normalize"):
+                table = table / np.linalg.norm(table, axis=1, keepdims=True).clip(1e-12)
+        if request.encoding_format == "float":
+            return [row.tolist() for row in table]
+        return [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in table]
+
+
+def _too_long(cause: str, limit: int, param: str) -> ContextLengthError:
+    return ContextLengthError(f"{cause}. Split it, or set `truncate` to cut it", limit, param=param)

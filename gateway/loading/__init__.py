@@ -1,0 +1,1 @@
+"""From settings to loaded models: one module for each kind."""

@@ -1,0 +1,28 @@
+"""A model's tokenizer, with the chat template that the settings give it."""
+
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from backends.checkpoint import Checkpoint, fetch_tokenizer, load_tokenizer
+from schemas.config import ModelOptions
+from schemas.errors import SetupError
+
+
+def tokenizer_for(checkpoint: Checkpoint, options: ModelOptions) -> PreTrainedTokenizerBase:
+    if options.tokenizer:
+        tokenizer = load_tokenizer(fetch_tokenizer(options.tokenizer))
+    else:
+        tokenizer = load_tokenizer(checkpoint.folder, is_renamed=checkpoint.is_renamed)
+    if options.chat_template:
+        tokenizer.chat_template = _template_text(options.chat_template)
+    return tokenizer
+
+
+def _template_text(path_or_text: str) -> str:
+    if "{{" in path_or_text or "{%" in path_or_text:
+        return path_or_text
+    try:
+        return Path(path_or_text).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"can't read the chat template {path_or_text}: {error}") from error

@@ -1,0 +1,83 @@
+"""Reads a long document whole, as overlapping windows, unless the caller asks for it to be cut."""
+
+from collections.abc import Sequence
+
+from backends.base import Pair
+from gateway.rerank.families import Judge
+from gateway.rerank.frames import Framer
+from schemas.errors import ContextLengthError, require_at_most
+from schemas.rerank import RerankRequest
+
+MAX_CHARACTERS = 1_000_000
+MAX_WINDOWS_EACH = 128
+MAX_WINDOWS = 20_000
+MAX_TOKENS = 2**24
+# Far above what text needs. It lets a huge text be cut or refused without being tokenised.
+MAX_CHARACTERS_PER_TOKEN = 100
+# Less than this holds too little of a document to judge it by.
+_SMALLEST_WINDOW = 16
+# A request stops being tokenised soon after it passes a limit.
+_DOCUMENTS_AT_ONCE = 64
+
+
+def starts(length: int, room: int) -> list[int]:
+    """Where each window starts. Neighbours share a quarter or more, and the last is a full one."""
+    last = max(0, length - room)
+    return [*range(0, last, room - room // 4), last]
+
+
+class Windows:
+    def __init__(
+        self, framer: Framer, judge: Judge, request: RerankRequest, query_name: str
+    ) -> None:
+        self._framer, self._frame = framer, judge.frame
+        self._query_name = query_name
+        self._keeps_end = request.keeps_end
+        self._length = request.length(judge.length)
+        self._room = self._length - len(self._frame)
+        if self._room < 1:
+            raise self._no_room(len(self._frame) + 1, query_name)
+        count = 1 if request.cuts or judge.cuts else request.max_chunks_per_doc
+        covered = count and self._room + (count - 1) * (self._room - self._room // 4)
+        limits = (covered, request.max_tokens_per_doc, request.document_max_length)
+        self._limit = min(filter(None, limits), default=None)
+
+    def split(self, texts: Sequence[str], names: Sequence[str]) -> list[list[Pair]]:
+        documents: list[list[Pair]] = []
+        windows = tokens = 0
+        for start in range(0, len(texts), _DOCUMENTS_AT_ONCE):
+            part = slice(start, start + _DOCUMENTS_AT_ONCE)
+            encoded = self._framer.documents(list(map(self._clipped, texts[part], names[part])))
+            for document, name in zip(encoded, names[part], strict=True):
+                documents.append(own := self._windows(document, name))
+                windows, tokens = windows + len(own), tokens + sum(len(each.ids) for each in own)
+                require_at_most(MAX_WINDOWS, windows, f"windows up to `{name}`", name)
+                require_at_most(MAX_TOKENS, tokens, f"tokens to read up to `{name}`", name)
+        return documents
+
+    def _clipped(self, text: str, name: str) -> str:
+        if self._limit:
+            keep = self._limit * MAX_CHARACTERS_PER_TOKEN
+            text = text[-keep:] if self._keeps_end else text[:keep]
+        require_at_most(MAX_CHARACTERS, len(text), f"characters in `{name}`", name)
+        return text
+
+    def _windows(self, tokens: list[int], name: str) -> list[Pair]:
+        frame, room = self._frame, self._room
+        length = len(tokens) - len(frame.trail)
+        kept = min(length, self._limit or length)
+        if kept > room < _SMALLEST_WINDOW:
+            raise self._no_room(len(frame) + kept, f"{self._query_name} and {name}")
+        places = starts(kept, room)
+        require_at_most(MAX_WINDOWS_EACH, len(places), f"windows in `{name}`", name)
+        offset, size = length - kept if self._keeps_end else 0, min(room, kept)
+        return [
+            frame.around(tokens[start:])
+            if start + size == length
+            else frame.around(tokens[start : start + size], is_end=False)
+            for start in (offset + place for place in places)
+        ]
+
+    def _no_room(self, needed: int, subject: str) -> ContextLengthError:
+        cause = f"{needed} tokens are needed for {subject}, which is {needed - self._length} over"
+        return ContextLengthError(cause, self._length, param=self._query_name)

@@ -1,0 +1,45 @@
+"""POST /v1/embeddings."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+from pydantic_core import PydanticCustomError
+from typing_extensions import TypedDict
+
+from schemas.rerank import TokenUsage, Truncation
+from schemas.wire import at_most
+
+MAX_INPUTS = 2048
+
+
+class EmbeddingRequest(Truncation):
+    input: Annotated[list[str], Field(min_length=1), at_most(MAX_INPUTS, "inputs", "input")]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt | None = None
+    """Keep only this many. A model that normalises its vectors does so again."""
+    prompt_name: str | None = None
+    """One of the checkpoint's prompts, such as `query`, to put before each text."""
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _texts_only(cls, value: Any) -> Any:
+        if isinstance(value, list) and any(isinstance(item, int | list) for item in value):
+            raise PydanticCustomError(
+                "tokens",
+                "must be text, since token ids from another tokenizer would give wrong vectors. "
+                "With LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False",
+            )
+        return [value] if isinstance(value, str) else value
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(TypedDict):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: TokenUsage
