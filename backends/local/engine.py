@@ -63,8 +63,7 @@ class LanguageEngine:
         wanted = {job: list(zip(rows, job.unscored, strict=False)) for job, rows in jobs.items()}
         cells = [(row, t) for reads in wanted.values() for row, tokens in reads for t in tokens]
         rows, columns = map(list, zip(*cells, strict=True))
-        totals = torch.cat([block.float().logsumexp(-1) for block in logits.split(_BLOCK_ROWS)])
-        logprobs = iter((logits[rows, columns] - totals[rows]).tolist())
+        logprobs = iter(_logprobs(logits, rows, columns, self.runner.exact(rows, columns)))
         for job, reads in wanted.items():
             job.logprobs += [{token: next(logprobs) for token in tokens} for _, tokens in reads]
             if not job.unscored:
@@ -92,6 +91,24 @@ class LanguageEngine:
             if job.is_done:
                 self.remove(job)
             yield job.mailbox, job.take_chunk()
+
+
+def _logprobs(
+    logits: Tensor, rows: list[int], tokens: list[int], exact: Tensor | None
+) -> list[float]:
+    """Rounded logits would move a probability by up to 0.1 with whatever else is in the batch."""
+    cells = logits[rows, tokens]
+    values = cells.float()
+    if exact is not None:
+        # One that rounds to something else was capped or scaled after the head.
+        values = torch.where(exact.to(cells.dtype) == cells, exact, values)
+    places, columns = torch.tensor([rows, tokens], device=logits.device)
+    totals = []
+    for number, block in enumerate(logits.split(_BLOCK_ROWS)):
+        widened, is_here = block.to(torch.float32, copy=True), places // _BLOCK_ROWS == number
+        widened[places[is_here] % _BLOCK_ROWS, columns[is_here]] = values[is_here]
+        totals.append(widened.logsumexp(-1))
+    return (values - torch.cat(totals)[places]).tolist()
 
 
 def _choose(jobs: dict[Decoding, int], logits: Tensor) -> dict[Decoding, int]:

@@ -8,7 +8,7 @@ import torch
 
 from backends.local import devices, parity
 from backends.local.engine import LanguageEngine
-from backends.local.heads import Load
+from backends.local.heads import Load, with_watched_head
 from backends.local.runners.native import Resumption
 from backends.local.runners.selection import choose_runner
 from backends.local.runners.vision import VisionRunner, check_vision
@@ -30,7 +30,7 @@ def language_engines(
     image_samples: Sequence[Prompt],
 ) -> tuple[LanguageEngine, LanguageEngine | None]:
     """One for text, and one for prompts with images if those prove to work."""
-    model, choice = choose_runner(load, context_length)
+    model, choice = choose_runner(partial(with_watched_head, load), context_length)
     devices.return_freed_memory()
     token_bytes = choice.token_bytes * (2 if image_samples else 1)  # Each engine has a cache.
     capacity = options.cache_tokens or min(

@@ -1,8 +1,9 @@
-"""A few rows in the place of a model's own head, so that the engine runs it unchanged."""
+"""Stand-ins for a model's last layer. In half precision, logits near 20 come in steps of 1/8."""
 
 import copy
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors.torch import load_file
@@ -15,7 +16,7 @@ Load = Callable[[], PreTrainedModel]
 
 
 class _Rows(nn.Module):
-    """In float32: in half precision, logits near 20 would come in steps of an eighth."""
+    """A head of a few rows, in float32."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -23,6 +24,37 @@ class _Rows(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         return nn.functional.linear(states.float(), self._weight, self._bias)
+
+
+class WatchedHead(nn.Module):
+    """A whole head that keeps its last input, so that single logits can be redone in float32."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear, self.weight, self.bias = linear, linear.weight, linear.bias
+        self.states = torch.empty(0)
+
+    def forward(self, states: Tensor) -> Tensor:
+        self.states = states.flatten(0, -2)
+        logits: Tensor = self.linear(states)
+        return logits
+
+    def exact(self, states: Tensor, tokens: list[int]) -> Tensor:
+        """The logit of each token, from the row of `states` in the same place."""
+        logits = torch.linalg.vecdot(states.float(), self.weight[tokens].float())
+        return cast(Tensor, logits if self.bias is None else logits + self.bias[tokens])
+
+
+def with_watched_head(load: Load) -> PreTrainedModel:
+    model = load()
+    if model.dtype != torch.float32 and type(head := model.get_output_embeddings()) is nn.Linear:
+        model.set_output_embeddings(WatchedHead(head))
+    return model
+
+
+def watched_head(model: PreTrainedModel) -> WatchedHead | None:
+    head = model.get_output_embeddings()
+    return head if isinstance(head, WatchedHead) else None
 
 
 def headless(config: PreTrainedConfig) -> PreTrainedConfig:

@@ -18,8 +18,7 @@ def load_weights(
     # A bare encoder's pooler is never read. A decision head's missing bias starts at zero.
     harmless = "pooler." if auto_class is AutoModel else "proj.bias"
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(harmless)):
-        raise SetupError(
-            f"its weights lack {len(missing)} tensors ({missing[0]}), which would be untrained"
-        )
+        lack = f"its weights lack {len(missing)} tensors, such as {missing[0]}"
+        raise SetupError(f"{lack}, which would be untrained")
     on_device: PreTrainedModel = model.to(device).requires_grad_(False)
     return on_device

@@ -10,7 +10,7 @@ from gateway.constraints.compiler import choice_ebnf
 from schemas.errors import BackendError, UnavailableError
 from tests.support.engines import drain, ids_of, is_idle, run_together, spied, tokens_of
 from tests.support.grammars import Language
-from tests.support.models import END, SMOLLM, byte_vocabulary, load_backend, save_tiny
+from tests.support.models import END, SMOLLM, byte_vocabulary, load_backend, load_stock, save_tiny
 
 GREEDY = Sampling(temperature=0)
 STOPS = frozenset({END})
@@ -225,3 +225,15 @@ async def test_a_hybrid_models_copies_of_a_prompt_stay_within_the_cache(loader, 
     generations = [Generation([5] * 100, 4, Sampling(seed, temperature=9)) for seed in range(16)]
     await run_together(loader, backend, generations)
     assert 200 < max(held) <= 512 + 100, "the snapshot in the making may exceed the bound"
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "granite"])
+async def test_in_bfloat16_scores_are_finer_than_its_logits(loader, tmp_path, family):
+    backend = load_backend(loader, save_tiny(tmp_path, family), dtype="bfloat16")
+    (scores,) = await backend.score([Branch([1, 2, 3], [[token] for token in range(260)])])
+    logprobs = torch.tensor(scores.logprobs)[:, 0]
+    assert logprobs.logsumexp(0).item() == pytest.approx(0, abs=1e-5)
+    stock = load_stock(str(tmp_path))(torch.tensor([[1, 2, 3]])).logits[0, -1].log_softmax(0)
+    assert (logprobs - stock).abs().mean() < 0.1
+    # Granite scales its logits after the head, so they stay rounded and some are equal.
+    assert (len(logprobs.unique()) == 260) == (family != "granite")

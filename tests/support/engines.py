@@ -17,6 +17,7 @@ class SpyRunner:
         self.inner = runner
         self.capacity = capacity or runner.capacity
         self.can_resume = runner.can_resume
+        self.exact = runner.exact
         self.batches = []
         self.before_forward = lambda batch: None
 

@@ -33,6 +33,9 @@ class PuppetRunner:
     def can_resume(self, slot):
         return True
 
+    def exact(self, rows, tokens):
+        return None
+
     def forward(self, batch):
         rows = {}
         for span in batch.spans:

@@ -15,3 +15,6 @@ class Runner(Protocol):
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of `batch.reads`, shaped (reads, vocabulary)."""
+
+    def exact(self, rows: list[int], tokens: list[int]) -> Tensor | None:
+        """Those cells of the head's last result in float32, before any cap or scale, if it can."""

@@ -16,6 +16,7 @@ from backends.local.attention import (
     set_text_attention,
 )
 from backends.local.attention_plan import AttentionPlan
+from backends.local.heads import watched_head
 from backends.local.runners.rope import long_rope_threshold
 from backends.local.scheduler import Batch
 
@@ -70,6 +71,10 @@ class FlatRunner:
             attend=_CachedAttention(batch, columns[2], iter(self._cache), self._dtype),
         ).logits
         return logits[0, : len(reads)]
+
+    def exact(self, rows: list[int], tokens: list[int]) -> Tensor | None:
+        head = watched_head(self._model)
+        return None if head is None else head.exact(head.states[rows], tokens)
 
 
 class _CachedAttention:

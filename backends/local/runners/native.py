@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from backends.base import Images
+from backends.local.heads import watched_head
 from backends.local.runners.rope import long_rope_threshold
 from backends.local.scheduler import Batch, Span
 
@@ -56,9 +57,16 @@ class NativeRunner:
         self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._rope_threshold = long_rope_threshold(model.config)
         self._snapshots: OrderedDict[int, _Snapshot] = OrderedDict()  # by last slot, oldest first
+        self._head = watched_head(model)
+        self._head_inputs: dict[int, Tensor] = {}  # by row of the last pass
 
     def can_resume(self, slot: int) -> bool:
         return slot in self._snapshots
+
+    def exact(self, rows: list[int], tokens: list[int]) -> Tensor | None:
+        if self._head is None:
+            return None
+        return self._head.exact(torch.stack([self._head_inputs[row] for row in rows]), tokens)
 
     def forward(self, batch: Batch) -> Tensor:
         for slot in batch.fresh:
@@ -110,6 +118,10 @@ class NativeRunner:
                 wanted = [position for position in reads if done <= position < upto]
                 rows, state = self._extend(state, span, range(done, upto), wanted)
                 logits.update(zip((slots[position] for position in wanted), rows, strict=True))
+                if self._head is not None:
+                    inputs = self._head.states[[position - upto for position in wanted]]
+                    places = (batch.reads[slots[position]] for position in wanted)
+                    self._head_inputs.update(zip(places, inputs, strict=True))
                 done = upto
             if keeps_cache:
                 kept = state if stop == end else copy.deepcopy(state)
