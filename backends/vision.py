@@ -72,7 +72,11 @@ class VisionProcessor:
             Image.linear_gradient("L").resize(size).convert("RGB") for size in _SAMPLE_SIZES
         )
         contents = ([{"type": "image", "image": picture}, text] for picture in pictures)
-        return [self.encode([{"role": "user", "content": content}]) for content in contents]
+        # A processor that cuts every image into tiles would make the check five times as slow.
+        splits = hasattr(self._processor.image_processor, "do_image_splitting")
+        whole = {"do_image_splitting": False} if splits else {}
+        turns = ([{"role": "user", "content": content}] for content in contents)
+        return [self.encode(turn, processor_kwargs=dict(whole)) for turn in turns]
 
 
 def stock_processor(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> Any:
