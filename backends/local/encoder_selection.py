@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -25,7 +27,9 @@ def choose_encoder(
     window = getattr(model.config, "sliding_window", None) or 0
     lengths = [min(length, usable) for length in (*_LENGTHS, min(2 * window, 512) + 8)]
     pairs = [Pair(parity.probe_tokens(model, length), None) for length in lengths]
-    expected = PaddedEncoder(model, pool, alone=True)(pairs)
+    exactly = nullcontext if dtype == torch.float32 else parity.in_float32
+    with exactly():
+        expected = PaddedEncoder(model, pool, alone=True)(pairs)
     # A margin is a logit, so its natural scale is 1 however close the probes' margins lie.
     least_spread = 1 if expected.shape[1] <= 2 else 1e-6
     attempts = (
@@ -35,6 +39,9 @@ def choose_encoder(
     for build, consequence in attempts:
         with parity.attempt(consequence, logging.INFO):
             encode: Encode = build(model, pool)
+            with exactly():
+                parity.require_close(encode(pairs), expected, torch.float32, least_spread)
+            # Packed weights can't be widened, so this second check is only as strict as the dtype.
             if can_pack(model.device, dtype):
                 pack_linear_layers(model)
             parity.require_close(encode(pairs), expected, dtype, least_spread)

@@ -1,4 +1,4 @@
-"""Three ways to run a bidirectional model on many texts: unpadded, padded, and one by one."""
+"""Three ways to run an encoder on many texts: unpadded (if bidirectional), padded, and alone."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain
@@ -88,6 +88,8 @@ class FlatEncoder:
     """Takes over the model: after this, it only runs flat batches."""
 
     def __init__(self, model: PreTrainedModel, pool: Pool | None) -> None:
+        if _is_causal(model):
+            raise NotFlatError("its attention is causal")
         self._model, self._pool = model, pool
         self._device = model.device
         self._first_position = first_position(model)
@@ -151,6 +153,13 @@ class FlatEncoder:
         """(1, tokens, hidden) becomes (pairs, 1, hidden): a batch of one-token sequences."""
         starts = [0, *accumulate(self._lengths[:-1])]
         return tuple(states[0, starts].unsqueeze(1).float() for states in inputs)
+
+
+def _is_causal(model: PreTrainedModel) -> bool:
+    """A config that says so overrides the layers, as it does in transformers."""
+    if (stated := getattr(model.config, "is_causal", None)) is not None:
+        return bool(stated)
+    return any(getattr(module, "is_causal", False) for module in model.modules())
 
 
 def _attend_block(

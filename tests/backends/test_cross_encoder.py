@@ -3,11 +3,15 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from backends.base import Pair
 from backends.checkpoint import open_checkpoint
+from backends.local.attention import NotFlatError
 from backends.local.batching import BatchBackend, BatchEngine
+from backends.local.encoder_selection import choose_encoder
+from backends.local.encoders import FlatEncoder
+from backends.local.pooling import Pooling
 from schemas.config import ModelOptions
 from schemas.errors import BackendError
 from tests.support.engines import paused
@@ -55,6 +59,37 @@ async def test_margins_equal_the_stock_model(loader, tmp_path, caplog, family, c
         logits = stock(torch.tensor([pair.ids]), **types).logits[0].tolist()
         expected.append(logits[0] if len(logits) == 1 else logits[1] - logits[0])
     assert await backend.run(pairs) == pytest.approx(expected, abs=1e-4)
+
+
+LAST_TOKEN = Pooling(["lasttoken"], torch.nn.Identity())
+
+
+def test_causal_attention_is_never_flat(tmp_path):
+    model = AutoModel.from_pretrained(save_tiny(tmp_path, "qwen3", AutoModel))
+    with pytest.raises(NotFlatError, match="causal"):
+        FlatEncoder(model, LAST_TOKEN)
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_fault_smaller_than_bfloat16s_rounding_is_found(loader, tmp_path, monkeypatch, is_causal):
+    """With small weights, attending both ways moves the last token's state only a little."""
+    folder = save_tiny(tmp_path, "qwen3", AutoModel, initializer_range=0.005, is_causal=is_causal)
+    monkeypatch.setattr("backends.local.encoders._is_causal", lambda _: False, raising=False)
+
+    def load():
+        return AutoModel.from_pretrained(folder, dtype=torch.bfloat16)
+
+    encode, _ = loader.worker("cpu").call(lambda: choose_encoder(load, LAST_TOKEN, 512))
+    assert isinstance(encode, FlatEncoder) != is_causal
+
+
+@pytest.mark.parametrize(("family", "is_flat"), [("modernbert", True), ("deberta-v2", False)])
+def test_bfloat16_keeps_the_fast_paths(loader, tmp_path, caplog, family, is_flat):
+    caplog.set_level("INFO")
+    changes = {"num_labels": 1, "initializer_range": 0.1} | SPECIAL_IDS
+    folder = save_tiny(tmp_path, family, AutoModelForSequenceClassification, **changes)
+    loader.cross_encoder(open_checkpoint(folder), ModelOptions(device="cpu", dtype="bfloat16"))
+    assert ("Padding" not in caplog.text, "at a time" in caplog.text) == (is_flat, False)
 
 
 def pairs_of(first, count):
