@@ -37,23 +37,26 @@ class Embedder:
         }
 
     def _encode(self, request: EmbeddingRequest) -> list[Pair]:
-        frame, limit = self.framer.frame(None), request.length(self.backend.context_length)
+        frame = self.framer.alone(self._prompt(request.prompt_name))
+        limit = request.length(self.backend.context_length)
         if (room := limit - len(frame)) < 1:
-            message = "`truncate_prompt_tokens` leaves no room for any text."
-            raise InvalidRequestError(message, param="truncate_prompt_tokens")
-        prompt, most = self._prompt(request.prompt_name), room * MAX_CHARACTERS_PER_TOKEN
-        kept = slice(-room, None) if request.keeps_end else slice(room)
+            field = "truncate_prompt_tokens" if limit < self.backend.context_length else None
+            message = f"The model's own {len(frame)} tokens leave no room for a text in {limit}."
+            raise InvalidRequestError(message, param=field)
+        most = room * MAX_CHARACTERS_PER_TOKEN
         pairs = []
-        for at, given in enumerate(request.input):
-            text, param = prompt + given, f"input[{at}]"
+        for at, text in enumerate(request.input):
+            param = f"input[{at}]"
             if len(text) > most and not request.cuts:
                 raise _too_long(f"{param} has {len(text)} characters", limit, param)
             text = text[-most:] if request.keeps_end else text[:most]
             is_lowered = self.chain.transformer.get("do_lower_case")
-            (tokens,) = self.framer.documents([text.lower() if is_lowered else text])
-            if len(tokens) > room and not request.cuts:
-                raise _too_long(f"{param} has {len(tokens) + len(frame)} tokens", limit, param)
-            pairs.append(frame.around(tokens[kept]))
+            (whole,) = frame.encode([text.lower() if is_lowered else text])
+            if len(whole) > limit and not request.cuts:
+                raise _too_long(f"{param} has {len(whole)} tokens", limit, param)
+            length = frame.length(whole)
+            size = min(length, room)
+            pairs.append(frame.window(whole, length - size if request.keeps_end else 0, size))
             if not pairs[-1].ids:
                 raise InvalidRequestError(f"`{param}` is empty.", param=param)
         return pairs

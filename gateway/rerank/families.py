@@ -109,10 +109,8 @@ class Kalm:
         if not request.query_max_length and len(tokens) > self.query_max_length:
             cause = f"the query has {len(tokens)}. Set `query_max_length` to cut it or to read more"
             raise ContextLengthError(cause, self.query_max_length, param="query")
-        prompt, limit = (
-            self.prompter.tokens(query, request.instruction),
-            self.backend.context_length,
-        )
+        (prompt,) = self.prompter.encode(query, request.instruction, [""])
+        limit = self.backend.context_length
         if len(prompt) > limit:
             cause = f"the query and the instruction need {len(prompt)} tokens"
             raise ContextLengthError(cause, limit, param="query")

@@ -1,57 +1,48 @@
-"""The tokens that stand around a document. They are made once a request, and are never cut."""
+"""The tokens that stand around a document. They are never cut."""
 
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, cast
 
-from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from backends.base import Pair
-from backends.vocabulary import shared_length
+from gateway.rerank.plain import PlainTokenizer, secret
 from schemas.errors import InvalidRequestError, SetupError, first_line
 
-_SENTINELS = {"system": "PROBE0INSTRUCTION", "query": "PROBE0QUERY", "document": "PROBE0DOCUMENT"}
-
-
-class PlainTokenizer:
-    """Reads every text as plain: its own "[SEP]" stays text. Any thread may use it."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        if not tokenizer.is_fast:
-            raise SetupError("it needs a tokenizer of the `tokenizers` library")
-        self.inner = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self.inner.no_truncation()
-        self.inner.no_padding()
-        self.inner.encode_special_tokens = True
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [each.ids for each in self.inner.encode_batch_fast(texts, add_special_tokens=False)]
-
-    def cut(self, text: str, tokens: int) -> str:
-        offsets = self.inner.encode(text, add_special_tokens=False).offsets
-        return text if len(offsets) <= tokens else text[: offsets[tokens - 1][1]]
+_SENTINELS = {role: secret() for role in ("system", "query", "document")}
+_PROBES = ("Berlin is big.", "(1) one\n")
 
 
 @dataclass(frozen=True)
 class Frame:
     before: Sequence[int]
     after: Sequence[int]
+    encode: Callable[[Sequence[str]], list[list[int]]]
+    """Each document, framed and whole. Its edges may merge with `before` and `after`."""
     types: tuple[Sequence[int], int, Sequence[int]] | None = None
     """The token types before, of and after the document, for a model that has them."""
-    trail: Sequence[int] = ()
-    """Whitespace before `after`. A document's tokens end with it, as a full stop can merge in."""
+    characters: int = 0
+    """How many `encode` tokenises with each document."""
 
     def __len__(self) -> int:
-        return len(self.before) + len(self.trail) + len(self.after)
+        return len(self.before) + len(self.after)
 
-    def around(self, document: Sequence[int], *, is_end: bool = True) -> Pair:
-        ids = [*self.before, *document, *(() if is_end else self.trail), *self.after]
+    def length(self, whole: Sequence[int]) -> int:
+        """The document's share of what `encode` gave."""
+        return max(0, len(whole) - len(self))
+
+    def window(self, whole: Sequence[int], start: int, size: int) -> Pair:
+        """An edge of the document keeps the frame's tokens as they merged with it."""
+        first, end = len(self.before), start + size
+        before = whole[:first] if start == 0 else self.before
+        after = whole[first + end :] if end == self.length(whole) else self.after
+        ids = [*before, *whole[first + start : first + end], *after]
         if self.types is None:
             return Pair(ids, None)
-        before, own, after = self.types
-        return Pair(ids, [*before, *[own] * len(document), *after])
+        leading, own, trailing = self.types
+        return Pair(ids, [*leading, *[own] * (len(ids) - len(leading) - len(trailing)), *trailing])
 
 
 class Framer(Protocol):
@@ -63,34 +54,44 @@ class Framer(Protocol):
 
     def frame(self, query: str, instruction: str) -> Frame: ...
 
-    def documents(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's tokens, as they are inside a frame."""
-
 
 class PairFramer:
-    """The tokenizer's own encoding of two texts, or with no query of one."""
+    """The tokenizer's own encoding of two texts, or of one."""
 
     takes_instruction = False
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: str = "") -> None:
         self.tokenizer = PlainTokenizer(tokenizer)
         self._has_types = "token_type_ids" in tokenizer.model_input_names
-        self._prompt = prompt
+        self._prompt = self.tokenizer.trusted(prompt)
 
-    def frame(self, query: str | None, instruction: str = "") -> Frame:
-        texts = ("a",) if query is None else (self._prompt + query, "a")
-        joined = self.tokenizer.inner.encode(*texts)
-        places = [at for at, owner in enumerate(joined.sequence_ids) if owner == len(texts) - 1]
+    def frame(self, query: str, instruction: str = "") -> Frame:
+        return self._frame([self._prompt + query], "")
+
+    def alone(self, prompt: str) -> Frame:
+        """For a single text. The prompt is part of the frame, so no cut reaches it."""
+        return self._frame([], self.tokenizer.trusted(prompt))
+
+    def _frame(self, earlier: Sequence[str], lead: str) -> Frame:
+        joined = self.tokenizer.inner.encode(*earlier, "a")
+        places = [at for at, owner in enumerate(joined.sequence_ids) if owner == len(earlier)]
         start, end, types = places[0], places[-1] + 1, joined.type_ids
         own = (types[:start], types[start], types[end:]) if self._has_types else None
-        return Frame(joined.ids[:start], joined.ids[end:], own)
+        before, after = self.tokenizer.meant(joined.ids[:start]), joined.ids[end:]
 
-    def documents(self, texts: Sequence[str]) -> list[list[int]]:
-        return self.tokenizer.encode(texts)
+        def encode(texts: Sequence[str]) -> list[list[int]]:
+            bodies = self.tokenizer.encode([lead + text for text in texts])
+            return [[*before, *body, *after] for body in bodies]
+
+        return Frame([*before, *_leading(self.tokenizer, lead)], after, encode, own, len(lead))
 
 
 class TemplateFramer:
-    """A chat template whose roles are `system` (the instruction), `query` and `document`."""
+    """A chat template whose roles are `system` (the instruction), `query` and `document`.
+
+    Each document is rendered and tokenised with all of the template, since tokens can merge
+    across its edges in ways that only the tokenizer knows.
+    """
 
     def __init__(
         self,
@@ -99,76 +100,76 @@ class TemplateFramer:
         instruction: str = "",
         options: Mapping[str, Any] = {},
     ) -> None:
-        self.tokenizer = PlainTokenizer(tokenizer)
-        self._chat = tokenizer
-        self._lock = threading.Lock()
+        self.tokenizer = PlainTokenizer(tokenizer, template)
+        self._apply = partial(tokenizer.apply_chat_template, chat_template=template, **options)
         self._instruction = instruction
-        self._options = {**options, "chat_template": template}
-        shown = self._show(_SENTINELS)
+        shown = str(self._apply(_messages(**_SENTINELS), tokenize=False))
         self.shows = {role for role, text in _SENTINELS.items() if text in shown}
         self.takes_instruction = "system" in self.shows
-        document = _SENTINELS["document"]
-        if shown.count(document) > 1:
+        if shown.count(_SENTINELS["document"]) > 1:
             raise SetupError("its chat template shows the document more than once")
-        self._trims = self._show(_SENTINELS | {"document": f" {document} "}) == shown
-        # A document's first and last tokens depend on the characters beside it.
-        before, _, after = shown.partition(document)
-        self._lead = before[max(0, len(before.rstrip()) - 1) :]
-        self._trail = after[: len(after) - len(after.lstrip())]
-        first, second = self.tokenizer.encode([f"{self._lead}{each}{self._trail}" for each in "ab"])
-        led, self._trail_tokens = _around_the_difference(first, second)
-        # A space before a document belongs to it, whether or not it merged with those two.
-        (unspaced,) = self.tokenizer.encode([self._lead.rstrip(" ")])
-        self._lead_tokens = led[: shared_length([led, unspaced])]
-        self._spaces = len(led) - len(self._lead_tokens)
+        self._verify()
 
-    def tokens(self, query: str, instruction: str, document: str = "") -> list[int]:
-        texts = {"system": instruction or self._instruction, "query": query, "document": document}
-        try:
-            with self._lock:
-                tokens = self._chat.apply_chat_template(
-                    _messages(texts),
-                    sanitize_control_tokens=True,
-                    return_dict=False,
-                    tokenizer_kwargs={"verbose": False},
-                    **self._options,
-                )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise InvalidRequestError(
-                f"The model's template failed: {first_line(error)}"
-            ) from error
-        return cast(list[int], tokens)
+    def encode(self, query: str, instruction: str, documents: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer.encode(self._render(query, instruction, documents))
 
     def frame(self, query: str, instruction: str) -> Frame:
-        renders = (self.tokens(query, instruction, each) for each in "ab")
-        (before, after), trail = _around_the_difference(*renders), self._trail_tokens
-        return Frame(before[: len(before) - self._spaces], after[len(trail) :], trail=trail)
-
-    def documents(self, texts: Sequence[str]) -> list[list[int]]:
-        bodies = [(text.strip() if self._trims else text) + self._trail for text in texts]
-        led = self.tokenizer.encode([self._lead + body for body in bodies])
-        start = len(self._lead_tokens)
-        return [
-            tokens[start:]
-            if tokens[:start] == self._lead_tokens
-            else self.tokenizer.encode([body])[0]
-            for body, tokens in zip(bodies, led, strict=True)
-        ]
-
-    def _show(self, texts: Mapping[str, str]) -> str:
-        return str(
-            self._chat.apply_chat_template(_messages(texts), tokenize=False, **self._options)
+        before, after = self._surroundings(query, instruction)
+        return Frame(
+            _leading(self.tokenizer, before),
+            _trailing(self.tokenizer, after),
+            partial(self.encode, query, instruction),
+            characters=len(before) + len(after),
         )
 
+    def _surroundings(self, query: str, instruction: str) -> tuple[str, str]:
+        (shown,) = self._render(query, instruction, [_SENTINELS["document"]])
+        before, _, after = shown.partition(_SENTINELS["document"])
+        return before, after
 
-def _messages(texts: Mapping[str, str]) -> list[dict[str, str]]:
+    def _render(self, query: str, instruction: str, documents: Sequence[str]) -> list[str]:
+        shielded = self.tokenizer.shielded
+        system, query = shielded(instruction) or self._instruction, shielded(query)
+        chats = [_messages(system, query, shielded(document)) for document in documents]
+        try:
+            shown = self._apply(chats, tokenize=False)
+        except Exception as error:  # A template is a program, and can raise anything.
+            message = f"The model's template failed: {first_line(error)}"
+            raise InvalidRequestError(message) from error
+        return list(map(self.tokenizer.trusted, cast(list[str], shown)))
+
+    def _verify(self) -> None:
+        query, instruction = "Who lives there?", "Find it."
+        before, after = self._surroundings(query, instruction)
+        for probe, text in zip(_PROBES, self._render(query, instruction, _PROBES), strict=True):
+            if not (text.startswith(before) and text.endswith(after)):
+                raise SetupError(
+                    "its chat template's own text depends on the document, so a long document "
+                    "can't be read in windows"
+                )
+            stock = self._apply(_messages(instruction, query, probe), return_dict=False)
+            if self.tokenizer.encode([text]) != [stock]:
+                raise SetupError(
+                    "its tokenizer reads its chat template differently once a caller's control "
+                    "tokens are kept as text"
+                )
+
+
+def _messages(system: str, query: str, document: str) -> list[dict[str, str]]:
     """With no instruction there is no system message, and a template uses its own."""
-    return [
-        {"role": role, "content": text} for role, text in texts.items() if text or role != "system"
-    ]
+    texts = ({"system": system} if system else {}) | {"query": query, "document": document}
+    return [{"role": role, "content": text} for role, text in texts.items()]
 
 
-def _around_the_difference(first: list[int], second: list[int]) -> tuple[list[int], list[int]]:
-    start = shared_length([first, second])
-    end = shared_length([first[start:][::-1], second[start:][::-1]])
-    return first[:start], first[len(first) - end :]
+def _leading(tokenizer: PlainTokenizer, text: str) -> list[int]:
+    """A space before a document belongs to its first word."""
+    return tokenizer.encode([text.removesuffix(" ")])[0]
+
+
+def _trailing(tokenizer: PlainTokenizer, text: str) -> list[int]:
+    """SentencePiece puts a space before a text, unless something precedes it."""
+    for anchor in "1a.":
+        alone, joined = tokenizer.encode([anchor, anchor + text])
+        if joined[: len(alone)] == alone:
+            return joined[len(alone) :]
+    return tokenizer.encode([text])[0]

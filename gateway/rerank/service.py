@@ -53,4 +53,4 @@ class Reranker:
             if len(text) > length * MAX_CHARACTERS_PER_TOKEN:
                 raise ContextLengthError(f"{name} has {len(text)} characters", length, param=name)
         judge = self.family.judge(framer.tokenizer.cut(query, most) if most else query, request)
-        return judge, Windows(framer, judge, request, query_name).split(texts, names)
+        return judge, Windows(judge, request, query_name).split(texts, names)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from backends.base import Pair
 from gateway.rerank.families import Judge
-from gateway.rerank.frames import Framer
 from schemas.errors import ContextLengthError, require_at_most
 from schemas.rerank import RerankRequest
 
@@ -27,10 +26,8 @@ def starts(length: int, room: int) -> list[int]:
 
 
 class Windows:
-    def __init__(
-        self, framer: Framer, judge: Judge, request: RerankRequest, query_name: str
-    ) -> None:
-        self._framer, self._frame = framer, judge.frame
+    def __init__(self, judge: Judge, request: RerankRequest, query_name: str) -> None:
+        self._frame = judge.frame
         self._query_name = query_name
         self._keeps_end = request.keeps_end
         self._length = request.length(judge.length)
@@ -47,7 +44,7 @@ class Windows:
         windows = tokens = 0
         for start in range(0, len(texts), _DOCUMENTS_AT_ONCE):
             part = slice(start, start + _DOCUMENTS_AT_ONCE)
-            encoded = self._framer.documents(list(map(self._clipped, texts[part], names[part])))
+            encoded = self._frame.encode(list(map(self._clipped, texts[part], names[part])))
             for document, name in zip(encoded, names[part], strict=True):
                 documents.append(own := self._windows(document, name))
                 windows, tokens = windows + len(own), tokens + sum(len(each.ids) for each in own)
@@ -64,19 +61,14 @@ class Windows:
 
     def _windows(self, tokens: list[int], name: str) -> list[Pair]:
         frame, room = self._frame, self._room
-        length = len(tokens) - len(frame.trail)
+        length = frame.length(tokens)
         kept = min(length, self._limit or length)
         if kept > room < _SMALLEST_WINDOW:
             raise self._no_room(len(frame) + kept, f"{self._query_name} and {name}")
         places = starts(kept, room)
         require_at_most(MAX_WINDOWS_EACH, len(places), f"windows in `{name}`", name)
         offset, size = length - kept if self._keeps_end else 0, min(room, kept)
-        return [
-            frame.around(tokens[start:])
-            if start + size == length
-            else frame.around(tokens[start : start + size], is_end=False)
-            for start in (offset + place for place in places)
-        ]
+        return [frame.window(tokens, offset + place, size) for place in places]
 
     def _no_room(self, needed: int, subject: str) -> ContextLengthError:
         cause = f"{needed} tokens are needed for {subject}, which is {needed - self._length} over"

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from langchain_openai import OpenAIEmbeddings
@@ -11,6 +13,7 @@ from backends.checkpoint import fetch_tokenizer, load_tokenizer
 from gateway.loading.models import load_models
 from schemas.config import Settings
 from schemas.embeddings import EmbeddingRequest
+from schemas.errors import InvalidRequestError
 from tests.support.models import MINILM, save_tiny
 from tests.support.servers import serving
 
@@ -25,9 +28,14 @@ TEXTS = [
 
 
 @pytest.fixture(scope="module")
-def served(loader):
+def models(loader):
     """With the default precision."""
-    with serving(load_models(Settings(models=[EMBEDDER], device="cpu"), loader).models) as server:
+    return load_models(Settings(models=[EMBEDDER], device="cpu"), loader).models
+
+
+@pytest.fixture(scope="module")
+def served(models):
+    with serving(models) as server:
         yield server
 
 
@@ -116,3 +124,24 @@ async def test_other_architectures_and_poolings(loader, tmp_path, family, modes)
         reply = await model.embed(folder, EmbeddingRequest(input=TEXTS, prompt_name=name))
         actual = np.array([each["embedding"] for each in reply["data"]])
         assert actual == pytest.approx(library.encode(TEXTS, prompt_name=name), abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def prompted(models):
+    """MiniLM with prompts, such as other checkpoints have."""
+    model = models[EMBEDDER]
+    prompts = {"query": "Find [SEP] this: ", "passage": "Text: "}
+    return replace(model, chain=replace(model.chain, settings={"prompts": prompts}))
+
+
+async def embedded(model, text, **fields):
+    return (await model.embed("", EmbeddingRequest(input=text, **fields)))["data"][0]["embedding"]
+
+
+@pytest.mark.parametrize(("direction", "kept"), [("right", "one two"), ("left", "four five")])
+async def test_a_cut_keeps_the_prompt_whole(prompted, library, direction, kept):
+    fields = {"prompt_name": "query", "truncation_direction": direction}
+    actual = await embedded(prompted, "one two three four five", truncate_prompt_tokens=8, **fields)
+    assert actual == pytest.approx(library.encode(f"Find [SEP] this: {kept}"), abs=1e-5)
+    with pytest.raises(InvalidRequestError, match="no room"):
+        await embedded(prompted, "one", truncate_prompt_tokens=6, **fields)

@@ -78,8 +78,8 @@ def test_refusals_name_the_input(server, fields, param):
 
 
 def test_a_documents_own_separator_stays_text(framer):
-    pair = framer.frame("a [SEP] b").around(*framer.documents(["c [SEP] d"]))
-    assert pair.ids.count(102) == 2
+    (ids,) = framer.frame("a [SEP] b").encode(["c [SEP] d"])
+    assert ids.count(102) == 2
 
 
 async def test_results_are_ordered_by_margin_then_by_index(framer):

@@ -1,7 +1,7 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.rerank.dialects import rerank
@@ -16,7 +16,6 @@ from tests.support.rerankers import answering_tokenizer
 TOKENIZER = answering_tokenizer()
 TEMPLATE = "[{{ messages[-2].content }}]::{{ messages[-1].content }}\n<|im_end|>"
 FRAMER = TemplateFramer(TOKENIZER, TEMPLATE)
-SPACED = TemplateFramer(TOKENIZER, TEMPLATE.replace("::", ": "))
 DIGITS = "".join(f"{number:02}" for number in range(40))
 
 
@@ -47,13 +46,6 @@ def test_windows_cover_everything_and_overlap(length, room):
     places = starts(length, room)
     assert (places[0], places[-1]) == (0, max(0, length - room))
     assert all(0 < after - before <= room - room // 4 for before, after in pairwise(places))
-
-
-@settings(max_examples=200)
-@given(st.text(" .:\nB柏", max_size=5), st.text(" .:\nB", min_size=1, max_size=3))
-def test_a_framed_document_equals_the_template_tokenised_whole(document, query):
-    framed = SPACED.frame(query, "").around(*SPACED.documents([document]))
-    assert framed.ids == TOKENIZER.encode(f"[{query}]: {document}\n<|im_end|>")
 
 
 async def test_the_best_window_wins():

@@ -1,10 +1,11 @@
 """Tiny random rerankers of each family, with a plain forward pass to compare them with."""
 
 import json
+import string
 
 import torch
 from tokenizers import pre_tokenizers
-from transformers import AutoModelForSeq2SeqLM, Qwen2Tokenizer, T5Gemma2Config
+from transformers import AutoModelForSeq2SeqLM, Qwen2Tokenizer, T5Gemma2Config, XLMRobertaTokenizer
 from transformers.modeling_outputs import BaseModelOutput
 
 from gateway.rerank.dialects import rerank
@@ -28,6 +29,14 @@ def answering_tokenizer():
     control = ["<|im_start|>", "<|im_end|>", "<bos>", "<start_of_turn>", "<end_of_turn>"]
     tokenizer.add_tokens(control, special_tokens=True)
     return tokenizer
+
+
+def unigram_tokenizer():
+    """XLM-R's kind: its control tokens are also pieces of the model, with the best score."""
+    control = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    pieces = ["▁", "▁B", "▁Re", "a.", "b.", ":(", *string.ascii_letters, *"0123456789.:()<>/"]
+    vocab = [(each, 0.0) for each in control] + [(each, -5.0) for each in pieces]
+    return XLMRobertaTokenizer(vocab=vocab)
 
 
 def save_kalm(folder, shape=None, tokenizer=None, **settings):
