@@ -58,12 +58,8 @@ class Checkpoint:
     """Its files name remote classes, which we know to be transformers' own under other names."""
     chain: Chain = NO_CHAIN
     kalm: KalmSettings | None = None
-
-    @property
-    def is_qwen_reranker(self) -> bool:
-        """Its first release differs from a chat model in nothing but its weights and its name."""
-        name = Path(self.source).resolve().name
-        return self.config.model_type == "qwen3" and "rerank" in name.lower()
+    guesses_prompt: bool = False
+    """None of its files gives a prompt, but its name or `as_reranker` suggests Qwen3-Reranker's."""
 
     @property
     def answers_in_words(self) -> bool:
@@ -140,6 +136,24 @@ def loading(source: str) -> Iterator[None]:
 
 def open_checkpoint(source: str, *, as_reranker: bool = False) -> Checkpoint:
     """Reads the small files only, so that a model we can't serve costs no long download."""
+    checkpoint = _read_checkpoint(source)
+    is_qwen = checkpoint.config.model_type == "qwen3"
+    # Qwen3-Reranker's first release differs from a chat model only in its weights and its name.
+    name = Path(source).resolve().name.lower()
+    is_named = is_qwen and "rerank" in name and checkpoint.chain is NO_CHAIN
+    if checkpoint.kind == "language model" and (as_reranker or is_named):
+        checkpoint = replace(checkpoint, kind="reranker", guesses_prompt=True)
+    elif checkpoint.kind == "reranker" and is_qwen and checkpoint.chain is NO_CHAIN:
+        checkpoint = replace(checkpoint, guesses_prompt=as_reranker or is_named)
+    if as_reranker and checkpoint.kind != "reranker":
+        raise SetupError(
+            f"as_reranker can't make a reranker of this {checkpoint.kind}. If it is meant for "
+            "another model, set it in that model's [[models]] table"
+        )
+    return checkpoint
+
+
+def _read_checkpoint(source: str) -> Checkpoint:
     if "gguf" in source.lower() and not (Path(source) / "config.json").exists():
         raise SetupError(_NO_GGUF)
     folder = fetch(source, _SMALL_FILES)
@@ -164,10 +178,7 @@ def open_checkpoint(source: str, *, as_reranker: bool = False) -> Checkpoint:
         kalm = KalmSettings(**{name: given[name] for name in given.keys() & vars(KalmSettings())})
         return Checkpoint(source, folder, config, "reranker", kalm=kalm)
     chain = read_chain(folder, partial(fetch, source))
-    checkpoint = Checkpoint(source, folder, config, chain.kind or _kind(config), chain=chain)
-    if checkpoint.kind == "language model" and (as_reranker or checkpoint.is_qwen_reranker):
-        return replace(checkpoint, kind="reranker")
-    return checkpoint
+    return Checkpoint(source, folder, config, chain.kind or _kind(config), chain=chain)
 
 
 def load_tokenizer(folder: Path, *, is_renamed: bool = False) -> PreTrainedTokenizerBase:

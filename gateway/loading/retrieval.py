@@ -1,5 +1,7 @@
 """Rerankers of each family, and embedding models."""
 
+import logging
+
 from transformers import PreTrainedTokenizerBase
 
 from backends.checkpoint import Checkpoint
@@ -15,6 +17,8 @@ from gateway.rerank.frames import Framer, PairFramer, TemplateFramer
 from gateway.rerank.service import Reranker
 from schemas.config import ModelOptions
 from schemas.errors import SetupError
+
+logger = logging.getLogger(__name__)
 
 
 def load_reranker(checkpoint: Checkpoint, options: ModelOptions, loader: LocalLoader) -> Loaded:
@@ -43,11 +47,7 @@ def _classifier(
     loader: LocalLoader,
 ) -> Family:
     _refuse(options, "cache_tokens")
-    framer: Framer
-    if options.chat_template or checkpoint.chain.takes_messages or checkpoint.is_qwen_reranker:
-        framer = _template_framer(checkpoint, tokenizer, options)
-    else:
-        framer = PairFramer(tokenizer, checkpoint.chain.default_prompt)
+    framer = _framer(checkpoint, tokenizer, options)
     return Classifier(loader.cross_encoder(checkpoint, options), framer)
 
 
@@ -57,7 +57,7 @@ def _causal(
     options: ModelOptions,
     loader: LocalLoader,
 ) -> Family:
-    framer = _template_framer(checkpoint, tokenizer, options)
+    framer = _framer(checkpoint, tokenizer, options)
     answers: tuple[int | None, int]
     if scorer := checkpoint.chain.find("LogitScore"):
         answers = scorer.config.get("false_token_id"), scorer.config["true_token_id"]
@@ -89,14 +89,20 @@ def _kalm(
     )
 
 
-def _template_framer(
+def _framer(
     checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, options: ModelOptions
-) -> TemplateFramer:
+) -> Framer:
     chain = checkpoint.chain
-    # Qwen's first release has a template for chat, which the reranker was not trained on.
     if not (options.chat_template or chain.takes_messages):
+        if not checkpoint.guesses_prompt:
+            return PairFramer(tokenizer, chain.default_prompt)
+        # Qwen's first release has a template for chat, which the reranker was not trained on.
         if "<|im_start|>" not in tokenizer.get_added_vocab():
             raise SetupError("its prompt is not known; give one with --chat-template")
+        logger.warning(
+            "%s states no reranking prompt, so it gets Qwen3-Reranker's. --chat-template sets one",
+            checkpoint.source,
+        )
         return TemplateFramer(
             tokenizer, formats.QWEN, formats.QWEN_INSTRUCTION, {"judge": formats.JUDGE}
         )

@@ -13,7 +13,7 @@ from backends.checkpoint import fetch_tokenizer, load_tokenizer
 from gateway.loading.models import load_models
 from schemas.config import Settings
 from schemas.embeddings import EmbeddingRequest
-from schemas.errors import InvalidRequestError
+from schemas.errors import InvalidRequestError, SetupError
 from tests.support.models import MINILM, save_tiny
 from tests.support.servers import serving
 
@@ -145,3 +145,15 @@ async def test_a_cut_keeps_the_prompt_whole(prompted, library, direction, kept):
     assert actual == pytest.approx(library.encode(f"Find [SEP] this: {kept}"), abs=1e-5)
     with pytest.raises(InvalidRequestError, match="no room"):
         await embedded(prompted, "one", truncate_prompt_tokens=6, **fields)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"models": [EMBEDDER], "as_reranker": True},
+        {"models": [{"model": EMBEDDER, "as_reranker": True}]},
+    ],
+)
+def test_as_reranker_is_refused(loader, fields):
+    with pytest.raises(SetupError, match="as_reranker can't make a reranker of this embedding"):
+        load_models(Settings(**fields), loader)

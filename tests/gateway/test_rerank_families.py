@@ -104,20 +104,25 @@ async def test_control_tokens_stay_text(qwen):
     assert ids.count(answering_tokenizer().convert_tokens_to_ids("<|im_end|>")) == 2
 
 
-async def test_a_causal_model_under_another_name_reranks_when_told_to(loader, tmp_path, qwen):
+async def test_a_causal_model_under_another_name_reranks_when_told_to(
+    loader, tmp_path, qwen, caplog
+):
     told = reranker(loader, save_qwen(tmp_path / "tuned"), as_reranker=True)
+    assert caplog.text.count("it gets Qwen3-Reranker's") == 1
     assert await margins(told, QUERY, DOCUMENTS) == pytest.approx(
         await margins(qwen, QUERY, DOCUMENTS), abs=1e-4
     )
     assert (await decide(told))["readout"] == "reranker"
 
 
-async def test_qwen3_converted_to_a_classifier_keeps_its_prompt(loader, tmp_path):
+@pytest.mark.parametrize(("name", "told"), [("Qwen3-Reranker-seq-cls", False), ("tuned", True)])
+async def test_qwen3_converted_to_a_classifier_keeps_its_prompt(loader, tmp_path, name, told):
     auto_class = AutoModelForSequenceClassification
-    folder = save_qwen(tmp_path / "Qwen3-Reranker-seq-cls", auto_class, num_labels=1)
+    folder = save_qwen(tmp_path / name, auto_class, num_labels=1)
     stock = auto_class.from_pretrained(folder)
     expected = [stock(qwen_ids(each, "Cities.")).logits.item() for each in DOCUMENTS]
-    actual = await margins(reranker(loader, folder), QUERY, DOCUMENTS, instruction="Cities.")
+    registry = reranker(loader, folder, as_reranker=told)
+    actual = await margins(registry, QUERY, DOCUMENTS, instruction="Cities.")
     assert actual == pytest.approx(expected, abs=1e-4)
 
 
@@ -144,6 +149,23 @@ async def test_a_logit_score_chain_equals_the_library(loader, tmp_path, no, trim
         assert await margins(registry, QUERY, DOCUMENTS, instruction=instruction) == pytest.approx(
             expected, abs=1e-4
         )
+
+
+@pytest.mark.parametrize("task", ["text-generation", "sequence-classification"])
+async def test_a_chain_that_takes_text_gets_no_guessed_prompt(loader, tmp_path, caplog, task):
+    is_causal = task == "text-generation"
+    auto_class = AutoModelForCausalLM if is_causal else AutoModelForSequenceClassification
+    first = Transformer(
+        save_qwen(tmp_path / "base", auto_class, num_labels=1), transformer_task=task
+    )
+    first.tokenizer.pad_token = "<bos>"
+    prompts = {"prompts": {"web": "<bos>Search: "}, "default_prompt_name": "web"}
+    CrossEncoder(modules=[first, *[LogitScore(41, 40)] * is_causal], **prompts).save(
+        str(folder := tmp_path / "Qwen3-Reranker"), create_model_card=False
+    )
+    actual = await margins(reranker(loader, folder), QUERY, DOCUMENTS)
+    assert actual == pytest.approx(predicted(folder, DOCUMENTS), abs=1e-4)
+    assert "Qwen3-Reranker's" not in caplog.text
 
 
 @pytest.fixture
