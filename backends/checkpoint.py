@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ from transformers import (
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    MODEL_MAPPING_NAMES,
 )
 
 from backends.decision_layouts import is_for_decisions, is_renamed, with_stock_names
@@ -28,6 +31,8 @@ from backends.hub import fetch
 from backends.sentence_modules import NO_CHAIN, Chain, read_chain
 from schemas.errors import SetupError, first_line
 from schemas.models import ModelKind
+
+logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
 # In order of preference. Repositories often hold the same weights in several formats.
@@ -70,10 +75,10 @@ class Checkpoint:
 
     @property
     def stated_length(self) -> int | None:
-        """The longest input that an encoder's authors give it."""
+        """The longest input that a reranker's or an embedding model's authors give it."""
         path = self.folder / "tokenizer_config.json"
         tokenizer = json.loads(path.read_bytes()) if path.exists() else {}
-        stated = self.chain.transformer.get("max_seq_length") or tokenizer.get("model_max_length")
+        stated = self.chain.reading.max_length or tokenizer.get("model_max_length")
         return stated and int(stated)
 
     @property
@@ -150,6 +155,8 @@ def open_checkpoint(source: str, *, as_reranker: bool = False) -> Checkpoint:
             f"as_reranker can't make a reranker of this {checkpoint.kind}. If it is meant for "
             "another model, set it in that model's [[models]] table"
         )
+    if checkpoint.kind in ("reranker", "embedding model") and not checkpoint.kalm:
+        _check_remote_class(checkpoint)
     return checkpoint
 
 
@@ -197,6 +204,22 @@ def fetch_tokenizer(source: str) -> Path:
         return fetch(source, _SMALL_FILES)
     except SetupError as error:
         raise SetupError(f"tokenizer {source}: {error}") from error
+
+
+def _check_remote_class(checkpoint: Checkpoint) -> None:
+    """Remote code never runs, and the stock class may load the same weights to other effect."""
+    if checkpoint.answers_in_words:
+        auto_class, names = "AutoModelForCausalLM", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    elif checkpoint.chain.modules:
+        auto_class, names = "AutoModel", MODEL_MAPPING_NAMES
+    else:
+        auto_class = "AutoModelForSequenceClassification"
+        names = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    if remote := (getattr(checkpoint.config, "auto_map", None) or {}).get(auto_class):
+        stock = names.get(checkpoint.config.model_type)
+        if remote.rpartition(".")[2] != stock:
+            raise SetupError(f"its auto_map names the remote class {remote}, which is never run")
+        logger.warning("Using transformers' own %s in place of the remote %s", stock, remote)
 
 
 def _kind(config: PreTrainedConfig) -> ModelKind:

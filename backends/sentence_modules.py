@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from backends.sentence_settings import CONFIG_FILES, Reading, read_settings
 from schemas.errors import SetupError
 from schemas.models import ModelKind
 
@@ -33,8 +34,7 @@ class Chain:
     """The modules after the transformer. A checkpoint that isn't that library's has none."""
 
     modules: Sequence[Module]
-    transformer: Mapping[str, Any]
-    """sentence_bert_config.json"""
+    reading: Reading
     settings: Mapping[str, Any]
     """config_sentence_transformers.json"""
 
@@ -69,15 +69,12 @@ class Chain:
         return self.prompts.get(self.settings.get("default_prompt_name") or "", "")
 
     @property
-    def takes_messages(self) -> bool:
-        return "message" in (self.transformer.get("modality_config") or {})
-
-    @property
-    def template_options(self) -> Mapping[str, Any]:
-        return (self.transformer.get("processing_kwargs") or {}).get("chat_template") or {}
+    def pools_prompt(self) -> bool:
+        pooling = self.find("Pooling")
+        return pooling is None or bool(pooling.config.get("include_prompt", True))
 
 
-NO_CHAIN = Chain((), {}, {})
+NO_CHAIN = Chain((), Reading(), {})
 
 
 def read_chain(folder: Path, fetch: Callable[[list[str]], object]) -> Chain:
@@ -108,9 +105,13 @@ def read_chain(folder: Path, fetch: Callable[[list[str]], object]) -> Chain:
         and modules[-1].config["out_features"] > 2
     ):
         raise SetupError("it has more than two labels, and a reranker has one or two")
-    files = ("sentence_bert_config.json", "config_sentence_transformers.json")
-    transformer, settings = (_read(folder / name) or {} for name in files)
-    return Chain(modules, transformer, settings)
+    transformer: Any = next(filter(None, (_read(folder / name) for name in CONFIG_FILES)), {})
+    settings = _read(folder / "config_sentence_transformers.json") or {}
+    chain = Chain(modules, read_settings(transformer), settings)
+    # The library pools all of a chat template, whatever the setting.
+    if chain.default_prompt and not chain.pools_prompt and not chain.reading.takes_messages:
+        raise SetupError("it pools without its prompt (include_prompt), which is not supported")
+    return chain
 
 
 def _read(path: Path) -> Any:

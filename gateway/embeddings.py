@@ -50,8 +50,7 @@ class Embedder:
             if len(text) > most and not request.cuts:
                 raise _too_long(f"{param} has {len(text)} characters", limit, param)
             text = text[-most:] if request.keeps_end else text[:most]
-            is_lowered = self.chain.transformer.get("do_lower_case")
-            (whole,) = frame.encode([text.lower() if is_lowered else text])
+            (whole,) = frame.encode([text])
             if len(whole) > limit and not request.cuts:
                 raise _too_long(f"{param} has {len(whole)} tokens", limit, param)
             length = frame.length(whole)
@@ -69,7 +68,7 @@ class Embedder:
                 f"The model has no such prompt. It has: {known}.", param="prompt_name"
             )
         prompt = self.chain.default_prompt if name is None else prompts[name]
-        if prompt and not self.chain.modules[0].config.get("include_prompt", True):
+        if prompt and not self.chain.pools_prompt:
             message = "This model leaves its prompt out of the pooling, which is not supported."
             raise InvalidRequestError(message, param="prompt_name")
         return prompt

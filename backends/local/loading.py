@@ -64,7 +64,8 @@ class LocalLoader:
 
         The tokens that it scores are then the numbers of those rows.
         """
-        context_length = _context_length(checkpoint.context_length, options)
+        stated = checkpoint.stated_length if answers else None
+        context_length = _context_length(checkpoint.context_length, options, stated)
         has_head = checkpoint.kind == "decision model"
         # A backbone is saved with its towers, under names that only the whole model knows.
         needs_towers = checkpoint.has_vision and (image_samples or has_head)
@@ -113,9 +114,7 @@ class LocalLoader:
         worker, load = self._prepare(checkpoint, auto_class, options)
         pool = worker.call(lambda: load_pooling(checkpoint, worker.device)) if is_pooled else None
         encode, usable = worker.call(lambda: choose_encoder(load, pool, checkpoint.context_length))
-        # Past the length that it was trained on, a model runs but its results are poor.
-        stated = min(usable, checkpoint.stated_length or usable)
-        length = _context_length(usable, options) if options.max_model_len else stated
+        length = _context_length(usable, options, checkpoint.stated_length)
         step_tokens = devices.tuning(worker.device).encoder_tokens
         engine = BatchEngine(partial(read, encode), lambda pair: len(pair.ids), step_tokens)
         return BatchBackend(engine, worker, length)
@@ -161,7 +160,8 @@ class LocalLoader:
         return worker, partial(load_weights, auto_class, folder, worker.device, dtype, **keywords)
 
 
-def _context_length(supported: int, options: ModelOptions) -> int:
+def _context_length(supported: int, options: ModelOptions, stated: int | None = None) -> int:
     if (options.max_model_len or 0) > supported:
         raise SetupError(f"max_model_len is more than the {supported} tokens that it supports")
-    return options.max_model_len or supported
+    # Past the length that it was trained on, a model runs but its results are poor.
+    return options.max_model_len or min(supported, stated or supported)

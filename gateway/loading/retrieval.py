@@ -2,6 +2,7 @@
 
 import logging
 
+from tokenizers import normalizers
 from transformers import PreTrainedTokenizerBase
 
 from backends.checkpoint import Checkpoint
@@ -22,8 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_reranker(checkpoint: Checkpoint, options: ModelOptions, loader: LocalLoader) -> Loaded:
-    tokenizer = tokenizer_for(checkpoint, options)
-    check_tokenizer_fits(tokenizer, checkpoint.vocabulary_size)
+    tokenizer = _tokenizer(checkpoint, options)
     load = _kalm if checkpoint.kalm else _causal if checkpoint.answers_in_words else _classifier
     model = Reranker(load(checkpoint, tokenizer, options, loader))
     return model, {"reranker": Relevance(model)}
@@ -31,13 +31,23 @@ def load_reranker(checkpoint: Checkpoint, options: ModelOptions, loader: LocalLo
 
 def load_embedder(checkpoint: Checkpoint, options: ModelOptions, loader: LocalLoader) -> Loaded:
     _refuse(options, "chat_template", "cache_tokens")
-    if checkpoint.chain.takes_messages:
+    if checkpoint.chain.reading.takes_messages:
         raise SetupError("embedding through a chat template is not supported")
-    tokenizer = tokenizer_for(checkpoint, options)
-    check_tokenizer_fits(tokenizer, checkpoint.vocabulary_size)
+    tokenizer = _tokenizer(checkpoint, options)
     return Embedder(
         loader.embedder(checkpoint, options), PairFramer(tokenizer), checkpoint.chain
     ), {}
+
+
+def _tokenizer(checkpoint: Checkpoint, options: ModelOptions) -> PreTrainedTokenizerBase:
+    tokenizer = tokenizer_for(checkpoint, options)
+    check_tokenizer_fits(tokenizer, checkpoint.vocabulary_size)
+    if checkpoint.chain.reading.lowers_case and tokenizer.is_fast:
+        # As a normaliser, it reaches prompts and templates too, and spares their control tokens.
+        inner = tokenizer.backend_tokenizer
+        others = [] if inner.normalizer is None else [inner.normalizer]
+        inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+    return tokenizer
 
 
 def _classifier(
@@ -93,7 +103,7 @@ def _framer(
     checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, options: ModelOptions
 ) -> Framer:
     chain = checkpoint.chain
-    if not (options.chat_template or chain.takes_messages):
+    if not (options.chat_template or chain.reading.takes_messages):
         if not checkpoint.guesses_prompt:
             return PairFramer(tokenizer, chain.default_prompt)
         # Qwen's first release has a template for chat, which the reranker was not trained on.
@@ -107,7 +117,9 @@ def _framer(
             tokenizer, formats.QWEN, formats.QWEN_INSTRUCTION, {"judge": formats.JUDGE}
         )
     template = tokenizer.get_chat_template()
-    framer = TemplateFramer(tokenizer, template, chain.default_prompt, chain.template_options)
+    framer = TemplateFramer(
+        tokenizer, template, chain.default_prompt, chain.reading.template_options
+    )
     if not framer.shows >= {"query", "document"}:
         raise SetupError("its chat template must show the roles `query` and `document`")
     return framer
