@@ -44,14 +44,15 @@ class Embedder:
             message = f"The model's own {len(frame)} tokens leave no room for a text in {limit}."
             raise InvalidRequestError(message, param=field)
         most = room * MAX_CHARACTERS_PER_TOKEN
+        cuts = request.cuts or request.truncation
         pairs = []
         for at, text in enumerate(request.input):
             param = f"input[{at}]"
-            if len(text) > most and not request.cuts:
+            if len(text) > most and not cuts:
                 raise _too_long(f"{param} has {len(text)} characters", limit, param)
             text = text[-most:] if request.keeps_end else text[:most]
             (whole,) = frame.encode([text])
-            if len(whole) > limit and not request.cuts:
+            if len(whole) > limit and not cuts:
                 raise _too_long(f"{param} has {len(whole)} tokens", limit, param)
             length = frame.length(whole)
             size = min(length, room)

@@ -35,11 +35,13 @@ class Truncation(Wire):
     """A caller's leave to cut what doesn't fit."""
 
     harmless = frozenset({"priority", "request_id", "user"})
-    aliases: ClassVar[Mapping[str, str]] = {"truncation": "truncate"}
 
     model: str | None = None
     """May be left out when only one model fits."""
     truncate: bool = False
+    """Cut to one window."""
+    truncation: bool = False
+    """Cut only what would be refused as too long. Voyage's SDK sends it unasked."""
     truncate_prompt_tokens: Literal[-1] | PositiveInt | None = None
     """Cut to this many tokens in all, or with -1 to the model's length."""
     truncation_direction: Direction = "right"
@@ -65,7 +67,6 @@ class RerankRequest(Truncation):
         "use_activation": Unsupported((True,), "raw_scores"),
     }
     aliases: ClassVar[Mapping[str, str]] = {
-        **Truncation.aliases,
         "top_k": "top_n",
         "return_text": "return_documents",
         "max_tokens_per_query": "query_max_length",

@@ -35,6 +35,9 @@ class Windows:
         if self._room < 1:
             raise self._no_room(len(self._frame) + 1, query_name)
         count = 1 if request.cuts or judge.cuts else request.max_chunks_per_doc
+        if request.truncation:
+            count = min(count or MAX_WINDOWS_EACH, MAX_WINDOWS_EACH)
+        self._clips = request.cuts or request.truncation
         covered = count and self._room + (count - 1) * (self._room - self._room // 4)
         limits = (covered, request.max_tokens_per_doc, request.document_max_length)
         self._limit = min(filter(None, limits), default=None)
@@ -55,6 +58,7 @@ class Windows:
     def _clipped(self, text: str, name: str) -> str:
         if self._limit:
             keep = self._limit * MAX_CHARACTERS_PER_TOKEN
+            keep = min(keep, MAX_CHARACTERS) if self._clips else keep
             text = text[-keep:] if self._keeps_end else text[:keep]
         require_at_most(MAX_CHARACTERS, len(text), f"characters in `{name}`", name)
         return text

@@ -134,6 +134,9 @@ def test_the_voyage_client(server):
     client = voyageai.Client(api_key="unused", base_url=f"{server.url}/v1")
     reply = client.rerank(QUERY, [MUSEUMS, POPULATION], MINILM, top_k=1)
     assert ([each.document for each in reply.results], reply.total_tokens) == ([POPULATION], 42)
+    filler = "Cats sleep a lot. " * 300
+    reply = client.rerank(QUERY, [filler, filler + POPULATION * 2], MINILM)
+    assert reply.results[0].relevance_score > 100 * reply.results[1].relevance_score
 
 
 def test_teis_shape(server):

@@ -57,7 +57,7 @@ async def test_the_best_window_wins():
     ("fields", "expected"),
     [
         ({"truncate": True}, [DIGITS[:20]]),
-        ({"truncation": True, "truncation_direction": "Left"}, [DIGITS[-20:]]),
+        ({"truncate": True, "truncation_direction": "Left"}, [DIGITS[-20:]]),
         ({"truncate_prompt_tokens": 12}, [DIGITS[:5]]),
         ({"max_tokens_per_doc": 3}, [DIGITS[:3]]),
         ({"document_max_length": 3}, [DIGITS[:3]]),
@@ -68,6 +68,18 @@ async def test_the_best_window_wins():
 )
 async def test_a_document_is_cut_only_as_asked(fields, expected):
     assert (await read(DIGITS, **fields))[0] == expected
+
+
+async def test_voyages_truncation_cuts_only_what_would_be_refused():
+    assert await read(DIGITS, truncation=True) == await read(DIGITS)
+    windows, _ = await read(DIGITS * 20_000, truncation=True)
+    assert (len(windows), windows[0]) == (128, DIGITS[:20])
+
+
+@pytest.mark.parametrize("field", ["truncate", "truncation"])
+async def test_a_cut_is_not_refused_for_its_characters(monkeypatch, field):
+    monkeypatch.setattr("gateway.rerank.windows.MAX_CHARACTERS", 50)
+    assert (await read(DIGITS, **{field: True}))[0][0] == DIGITS[:20]
 
 
 async def test_a_huge_document_can_be_cut():
