@@ -1,6 +1,6 @@
 """Reads a long document whole, as overlapping windows, unless the caller asks for it to be cut."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from backends.base import Pair
 from gateway.rerank.families import Judge
@@ -11,18 +11,31 @@ MAX_CHARACTERS = 1_000_000
 MAX_WINDOWS_EACH = 128
 MAX_WINDOWS = 20_000
 MAX_TOKENS = 2**24
+# A template repeats the query for each document, so the size of the body doesn't bound this.
+MAX_REQUEST_CHARACTERS = 2**27
 # Far above what text needs. It lets a huge text be cut or refused without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 100
 # Less than this holds too little of a document to judge it by.
 _SMALLEST_WINDOW = 16
-# A request stops being tokenised soon after it passes a limit.
-_DOCUMENTS_AT_ONCE = 64
+# Tokenising takes far more memory than the text, and stops soon after a request passes a limit.
+_CHARACTERS_AT_ONCE = 2**18
 
 
 def starts(length: int, room: int) -> list[int]:
     """Where each window starts. Neighbours share a quarter or more, and the last is a full one."""
     last = max(0, length - room)
     return [*range(0, last, room - room // 4), last]
+
+
+def _parts(sizes: Sequence[int]) -> Iterator[slice]:
+    start = total = 0
+    for at, size in enumerate(sizes):
+        if at > start and total + size > _CHARACTERS_AT_ONCE:
+            yield slice(start, at)
+            start, total = at, 0
+        total += size
+    if sizes:
+        yield slice(start, None)
 
 
 class Windows:
@@ -45,9 +58,11 @@ class Windows:
     def split(self, texts: Sequence[str], names: Sequence[str]) -> list[list[Pair]]:
         documents: list[list[Pair]] = []
         windows = tokens = 0
-        for start in range(0, len(texts), _DOCUMENTS_AT_ONCE):
-            part = slice(start, start + _DOCUMENTS_AT_ONCE)
-            encoded = self._frame.encode(list(map(self._clipped, texts[part], names[part])))
+        texts = list(map(self._clipped, texts, names))
+        sizes = [len(text) + self._frame.characters for text in texts]
+        require_at_most(MAX_REQUEST_CHARACTERS, sum(sizes), "characters to read", self._query_name)
+        for part in _parts(sizes):
+            encoded = self._frame.encode(texts[part])
             for document, name in zip(encoded, names[part], strict=True):
                 documents.append(own := self._windows(document, name))
                 windows, tokens = windows + len(own), tokens + sum(len(each.ids) for each in own)

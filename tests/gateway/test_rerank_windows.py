@@ -9,7 +9,7 @@ from gateway.rerank.families import Classifier
 from gateway.rerank.frames import TemplateFramer
 from gateway.rerank.service import Reranker
 from gateway.rerank.windows import starts
-from schemas.errors import InvalidRequestError
+from schemas.errors import InvalidRequestError, TooLargeError
 from schemas.rerank import RerankRequest
 from tests.support.rerankers import answering_tokenizer
 
@@ -99,3 +99,22 @@ async def test_what_cannot_be_read_whole_is_refused(fields, param, cause):
     with pytest.raises(InvalidRequestError) as refusal:
         await read(**fields)
     assert (refusal.value.param, cause in str(refusal.value)) == (param, True)
+
+
+@pytest.mark.parametrize(
+    ("documents", "query", "batches"),
+    [(["1" * 150_000] * 64, "q", [1]), (["1"] * 10_000, "q" * 14_000, [])],
+)
+async def test_a_refusal_comes_before_much_is_tokenised(monkeypatch, documents, query, batches):
+    seen, encode = [], FRAMER.encode
+
+    def counted(query, instruction, texts):
+        seen.append(len(texts))
+        return encode(query, instruction, texts)
+
+    monkeypatch.setattr(FRAMER, "encode", counted)
+    monkeypatch.setattr(Recorder, "context_length", len(query) + 26)
+    request = RerankRequest(query=query, documents=documents)
+    with pytest.raises(TooLargeError):
+        await rerank(Reranker(Classifier(Recorder(), FRAMER)), "", request)
+    assert seen == batches
