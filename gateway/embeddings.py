@@ -10,7 +10,7 @@ import numpy as np
 from backends.base import Pair, PassBackend
 from backends.sentence_modules import Chain
 from gateway.rerank.frames import PairFramer
-from gateway.rerank.windows import MAX_CHARACTERS_PER_TOKEN
+from gateway.rerank.windows import MAX_CHARACTERS_PER_TOKEN, too_many_characters
 from schemas.embeddings import EmbeddingList, EmbeddingRequest
 from schemas.errors import ContextLengthError, InvalidRequestError
 
@@ -49,7 +49,7 @@ class Embedder:
         for at, text in enumerate(request.input):
             param = f"input[{at}]"
             if len(text) > most and not cuts:
-                raise _too_long(f"{param} has {len(text)} characters", limit, param)
+                raise _too_long(too_many_characters(param, len(text), most), limit, param)
             text = text[-most:] if request.keeps_end else text[:most]
             (whole,) = frame.encode([text])
             if len(whole) > limit and not cuts:

@@ -22,6 +22,7 @@ from gateway.cli.settings import (
     read_settings,
 )
 from gateway.client import Client
+from gateway.rerank import advice
 from gateway.tasks import in_order
 from schemas.config import DEFAULT_MODELS, Settings
 from schemas.errors import LogitgateError, SetupError
@@ -31,6 +32,11 @@ _AT_ONCE = 16
 # Keeps a batch of long documents within a request's limits.
 _BATCH_CHARACTERS = 1_000_000
 _LOCAL_ONLY = ("device", "dtype", "tokenizer", "as_reranker")
+_AS_FLAGS = {
+    advice.CUT_DOCUMENT: "Set --document-max-length to cut it",
+    advice.SEND_LESS: "Lower --batch-size, or set --document-max-length",
+    "`query_max_length`": "--query-max-length",
+}
 
 Row = dict[str, Any]
 Batch = list[tuple[str, Row]]
@@ -151,6 +157,8 @@ async def _score(
         results = sorted((await rank(body))["results"], key=lambda result: result["index"])
     except LogitgateError as error:
         cause = str(error)
+        for fields, flags in _AS_FLAGS.items():
+            cause = cause.replace(fields, flags)
         if named := re.search(r"documents\[(\d+)\]", cause):
             place, cause = batch[int(named[1])][0], cause.replace(named[0], "document")
         raise SetupError(f"{place}: {cause}") from error

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Protocol
 
 from backends.base import Backend, Branch, LanguageBackend, Pair, PassBackend, SplitPair
+from gateway.rerank.advice import CUT_QUERY
 from gateway.rerank.frames import Frame, Framer, TemplateFramer
 from gateway.tasks import in_order
 from schemas.errors import ContextLengthError, InvalidRequestError
@@ -112,7 +113,7 @@ class Kalm:
         (prompt,) = self.prompter.encode(query, request.instruction, [""])
         limit = self.backend.context_length
         if len(prompt) > limit:
-            cause = f"the query and the instruction need {len(prompt)} tokens"
+            cause = f"the query and the instruction need {len(prompt)} tokens. {CUT_QUERY}"
             raise ContextLengthError(cause, limit, param="query")
         chunk_size = request.encoder_chunk_size or self.chunk_size
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from backends.base import Backend, Pair
+from gateway.rerank.advice import CUT_QUERY, advised
 from gateway.rerank.families import Family, Judge
-from gateway.rerank.windows import MAX_CHARACTERS_PER_TOKEN, Windows
+from gateway.rerank.windows import MAX_CHARACTERS_PER_TOKEN, Windows, too_many_characters
 from schemas.errors import ContextLengthError, InvalidRequestError
 from schemas.rerank import RerankRequest
 
@@ -49,8 +50,13 @@ class Reranker:
         query, length, framer = request.query, self.backend.context_length, self.family.framer
         if most := request.query_max_length:
             query = query[: most * MAX_CHARACTERS_PER_TOKEN]
-        for name, text in ((query_name, query), ("instruction", request.instruction)):
-            if len(text) > length * MAX_CHARACTERS_PER_TOKEN:
-                raise ContextLengthError(f"{name} has {len(text)} characters", length, param=name)
+        limit = length * MAX_CHARACTERS_PER_TOKEN
+        if len(query) > limit:
+            cause = too_many_characters(query_name, len(query), limit)
+            cause = advised(cause, CUT_QUERY, query_name)
+            raise ContextLengthError(cause, length, param=query_name)
+        if len(request.instruction) > limit:
+            cause = too_many_characters("instruction", len(request.instruction), limit)
+            raise ContextLengthError(cause, length, param="instruction")
         judge = self.family.judge(framer.tokenizer.cut(query, most) if most else query, request)
         return judge, Windows(judge, request, query_name).split(texts, names)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from backends.base import Pair
+from gateway.rerank.advice import CUT_DOCUMENT, CUT_QUERY, RAISE_TOTAL, SEND_LESS, advised
 from gateway.rerank.families import Judge
-from schemas.errors import ContextLengthError, require_at_most
+from schemas.errors import ContextLengthError, TooLargeError
 from schemas.rerank import RerankRequest
 
 MAX_CHARACTERS = 1_000_000
@@ -19,6 +20,10 @@ MAX_CHARACTERS_PER_TOKEN = 100
 _SMALLEST_WINDOW = 16
 # Tokenising takes far more memory than the text, and stops soon after a request passes a limit.
 _CHARACTERS_AT_ONCE = 2**18
+
+
+def too_many_characters(name: str, count: int, limit: int) -> str:
+    return f"{name} has {count} characters, which is {count - limit} over the limit of {limit}"
 
 
 def starts(length: int, room: int) -> list[int]:
@@ -44,6 +49,7 @@ class Windows:
         self._query_name = query_name
         self._keeps_end = request.keeps_end
         self._length = request.length(judge.length)
+        self._is_shortened = self._length < judge.length
         self._room = self._length - len(self._frame)
         if self._room < 1:
             raise self._no_room(len(self._frame) + 1, query_name)
@@ -60,14 +66,15 @@ class Windows:
         windows = tokens = 0
         texts = list(map(self._clipped, texts, names))
         sizes = [len(text) + self._frame.characters for text in texts]
-        require_at_most(MAX_REQUEST_CHARACTERS, sum(sizes), "characters to read", self._query_name)
+        things = "characters to read, with the query once for each document"
+        self._require(MAX_REQUEST_CHARACTERS, sum(sizes), things, self._query_name, SEND_LESS)
         for part in _parts(sizes):
             encoded = self._frame.encode(texts[part])
             for document, name in zip(encoded, names[part], strict=True):
                 documents.append(own := self._windows(document, name))
                 windows, tokens = windows + len(own), tokens + sum(len(each.ids) for each in own)
-                require_at_most(MAX_WINDOWS, windows, f"windows up to `{name}`", name)
-                require_at_most(MAX_TOKENS, tokens, f"tokens to read up to `{name}`", name)
+                self._require(MAX_WINDOWS, windows, f"windows up to `{name}`", name, SEND_LESS)
+                self._require(MAX_TOKENS, tokens, f"tokens to read up to `{name}`", name, SEND_LESS)
         return documents
 
     def _clipped(self, text: str, name: str) -> str:
@@ -75,7 +82,7 @@ class Windows:
             keep = self._limit * MAX_CHARACTERS_PER_TOKEN
             keep = min(keep, MAX_CHARACTERS) if self._clips else keep
             text = text[-keep:] if self._keeps_end else text[:keep]
-        require_at_most(MAX_CHARACTERS, len(text), f"characters in `{name}`", name)
+        self._require(MAX_CHARACTERS, len(text), f"characters in `{name}`", name, CUT_DOCUMENT)
         return text
 
     def _windows(self, tokens: list[int], name: str) -> list[Pair]:
@@ -85,10 +92,19 @@ class Windows:
         if kept > room < _SMALLEST_WINDOW:
             raise self._no_room(len(frame) + kept, f"{self._query_name} and {name}")
         places = starts(kept, room)
-        require_at_most(MAX_WINDOWS_EACH, len(places), f"windows in `{name}`", name)
+        self._require(MAX_WINDOWS_EACH, len(places), f"windows in `{name}`", name, CUT_DOCUMENT)
         offset, size = length - kept if self._keeps_end else 0, min(room, kept)
         return [frame.window(tokens, offset + place, size) for place in places]
 
     def _no_room(self, needed: int, subject: str) -> ContextLengthError:
         cause = f"{needed} tokens are needed for {subject}, which is {needed - self._length} over"
+        advice = RAISE_TOTAL if self._is_shortened else CUT_QUERY
+        cause = advised(cause, advice, self._query_name)
         return ContextLengthError(cause, self._length, param=self._query_name)
+
+    def _require(self, limit: int, count: int, things: str, param: str, advice: str) -> None:
+        if count > limit:
+            cause = (
+                f"There are {count} {things}, which is {count - limit} over the limit of {limit}"
+            )
+            raise TooLargeError(f"{advised(cause, advice, self._query_name)}.", param=param)

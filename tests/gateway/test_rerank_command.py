@@ -79,7 +79,8 @@ def test_a_refused_row_is_named_and_the_output_stays(server, tmp_path, capsys):
         "--output-jsonl",
         str(target),
     ]
-    assert f"{source}:2: " in failure(capsys, *arguments)
+    message = failure(capsys, *arguments)
+    assert (f"{source}:2: " in message, "Set --document-max-length" in message) == (True, True)
     assert target.read_text() == "earlier"
     assert main([*arguments, "--document-max-length", "50"]) == 0
     assert len(lines(target.read_text())) == 2

@@ -89,16 +89,24 @@ async def test_a_huge_document_can_be_cut():
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"document": "1" * 2000}, "documents[0]", "limit of 128"),
-        ({"document": "1" * 1_000_001}, "documents[0]", "1 over"),
-        ({"document": "1", "query": "q" * 30, "truncate": True}, "query", "maximum context"),
-        ({"document": DIGITS, "query": "q" * 10}, "query", "query and documents[0]"),
+        ({"document": "1" * 2000}, "documents[0]", "limit of 128.*`truncate` or `max_tokens_per"),
+        ({"document": "1" * 1_000_001}, "documents[0]", "1 over.*`truncate` or `max_tokens_per"),
+        ({"document": "1", "query": "q" * 30, "truncate": True}, "query", "`query_max_length`"),
+        ({"document": DIGITS, "query": "q" * 10}, "query", r"and documents\[0\].*`query_max_len"),
+        ({"document": "1", "query": "q" * 2705}, "query", "5 over the limit of 2700.*`query_max"),
+        ({"document": "1", "truncate_prompt_tokens": 7}, "query", "Raise `truncate_prompt_tokens`"),
     ],
 )
 async def test_what_cannot_be_read_whole_is_refused(fields, param, cause):
-    with pytest.raises(InvalidRequestError) as refusal:
+    with pytest.raises(InvalidRequestError, match=cause) as refusal:
         await read(**fields)
-    assert (refusal.value.param, cause in str(refusal.value)) == (param, True)
+    assert refusal.value.param == param
+
+
+async def test_a_decision_is_not_told_of_fields_that_it_lacks():
+    request = RerankRequest(query="q" * 30, documents=[])
+    with pytest.raises(InvalidRequestError, match=r"for state, which is 10 over \(context_length"):
+        await Reranker(Classifier(Recorder(), FRAMER)).score(request, ["1"], ["option"], "state")
 
 
 @pytest.mark.parametrize(
