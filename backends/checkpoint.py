@@ -22,6 +22,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     MODEL_MAPPING_NAMES,
 )
@@ -80,6 +81,11 @@ class Checkpoint:
         tokenizer = json.loads(path.read_bytes()) if path.exists() else {}
         stated = self.chain.reading.max_length or tokenizer.get("model_max_length")
         return stated and int(stated)
+
+    @property
+    def is_t5(self) -> bool:
+        """sentence-transformers pools its encoder's states, and saves no decoder."""
+        return self.config.model_type in ("t5", "mt5", "umt5")
 
     @property
     def has_vision(self) -> bool:
@@ -157,6 +163,7 @@ def open_checkpoint(source: str, *, as_reranker: bool = False) -> Checkpoint:
         )
     if checkpoint.kind in ("reranker", "embedding model") and not checkpoint.kalm:
         _check_remote_class(checkpoint)
+        _check_encoder(checkpoint)
     return checkpoint
 
 
@@ -220,6 +227,15 @@ def _check_remote_class(checkpoint: Checkpoint) -> None:
         if remote.rpartition(".")[2] != stock:
             raise SetupError(f"its auto_map names the remote class {remote}, which is never run")
         logger.warning("Using transformers' own %s in place of the remote %s", stock, remote)
+
+
+def _check_encoder(checkpoint: Checkpoint) -> None:
+    """sentence-transformers runs BART whole, and only the encoder of most other such models."""
+    model_type = checkpoint.config.model_type
+    has_decoder = model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    is_known = checkpoint.is_t5 or model_type in ("bart", "mbart")
+    if checkpoint.chain.find("Pooling") and has_decoder and not is_known:
+        raise SetupError(f"pooling an encoder-decoder of the type {model_type} is not supported")
 
 
 def _kind(config: PreTrainedConfig) -> ModelKind:

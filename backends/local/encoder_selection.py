@@ -32,17 +32,20 @@ def choose_encoder(
         expected = PaddedEncoder(model, pool, alone=True)(pairs)
     # A margin is a logit, so its natural scale is 1 however close the probes' margins lie.
     least_spread = 1 if expected.shape[1] <= 2 else 1e-6
+    packs = can_pack(model.device, dtype)
     attempts = (
-        (FlatEncoder, "Padding its batches, which is slower"),
-        (PaddedEncoder, "Running one text at a time, which is slower still"),
+        (FlatEncoder, packs, "Padding its batches, which is slower"),
+        # T5's layers read their own weights, which packing takes away.
+        *[(PaddedEncoder, True, "Leaving its weights unpacked")] * packs,
+        (PaddedEncoder, False, "Running one text at a time, which is slower still"),
     )
-    for build, consequence in attempts:
+    for build, is_packed, consequence in attempts:
         with parity.attempt(consequence, logging.INFO):
             encode: Encode = build(model, pool)
             with exactly():
                 parity.require_close(encode(pairs), expected, torch.float32, least_spread)
             # Packed weights can't be widened, so this second check is only as strict as the dtype.
-            if can_pack(model.device, dtype):
+            if is_packed:
                 pack_linear_layers(model)
             parity.require_close(encode(pairs), expected, dtype, least_spread)
             return encode, usable

@@ -14,6 +14,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
+    AutoModelForTextEncoding,
 )
 
 from backends.base import Pair, SplitPair, Verdict
@@ -110,7 +111,8 @@ class LocalLoader:
         read: Callable[[Encode, Sequence[Pair]], list[Result]],
     ) -> BatchBackend[Pair, Result]:
         is_pooled = bool(checkpoint.chain.modules)
-        auto_class = AutoModel if is_pooled else AutoModelForSequenceClassification
+        backbone = AutoModelForTextEncoding if checkpoint.is_t5 else AutoModel
+        auto_class = backbone if is_pooled else AutoModelForSequenceClassification
         worker, load = self._prepare(checkpoint, auto_class, options)
         pool = worker.call(lambda: load_pooling(checkpoint, worker.device)) if is_pooled else None
         encode, usable = worker.call(lambda: choose_encoder(load, pool, checkpoint.context_length))

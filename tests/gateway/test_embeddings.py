@@ -106,9 +106,11 @@ def test_refusals(served, fields, cause):
         ("bert", ("cls", "max", "mean_sqrt_len_tokens", "weightedmean")),
         ("mpnet", ("mean",)),
         ("qwen3", ("lasttoken",)),
+        ("t5", ("mean",)),
     ],
 )
-async def test_other_architectures_and_poolings(loader, tmp_path, family, modes):
+async def test_other_architectures_and_poolings(loader, tmp_path, caplog, family, modes):
+    caplog.set_level("INFO")
     tokenizer = load_tokenizer(fetch_tokenizer(MINILM))
     if family != "bert":
         tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
@@ -124,6 +126,7 @@ async def test_other_architectures_and_poolings(loader, tmp_path, family, modes)
         reply = await model.embed(folder, EmbeddingRequest(input=TEXTS, prompt_name=name))
         actual = np.array([each["embedding"] for each in reply["data"]])
         assert actual == pytest.approx(library.encode(TEXTS, prompt_name=name), abs=1e-4)
+    assert "at a time" not in caplog.text
 
 
 @pytest.fixture(scope="module")

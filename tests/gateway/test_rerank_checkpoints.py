@@ -112,6 +112,7 @@ def test_the_librarys_older_file_names_are_read(loader, edited, tmp_path):
             "include_prompt",
         ),
         ({"config.json": {"auto_map": {"AutoModel": "modeling.OtherBert"}}}, "modeling.OtherBert"),
+        ({"config.json": {"model_type": "longt5"}}, "encoder-decoder of the type longt5"),
     ],
 )
 @pytest.mark.parametrize("kind", ["embedder", "pooled"])
