@@ -29,9 +29,12 @@ class BatchEngine(Generic[Item, Result]):
         run: Callable[[Sequence[Item]], list[Result]],
         size: Callable[[Item], int],
         step_size: int,
+        cost: Callable[[Item], int] | None = None,
     ) -> None:
+        """A step is filled by `cost`, if that isn't the size. Only the worker calls it."""
         self._run = run
         self.size = size
+        self._cost = cost or size
         self._step_size = step_size
         self._queue: OrderedDict[_Request[Item, Result], None] = OrderedDict()
 
@@ -68,7 +71,7 @@ class BatchEngine(Generic[Item, Result]):
         while self._queue:
             request = next(iter(self._queue))
             item = request.items[request.taken]
-            total += self.size(item)
+            total += self._cost(item)
             if batch and total > self._step_size:
                 break
             batch.append((request, item))

@@ -16,6 +16,8 @@ from backends.local.encoders import padded, similar_lengths
 from backends.local.packing import can_pack, pack_linear_layers
 
 _CACHE_BYTES = 512 * 2**20
+# The decoder only makes keys and values of a state, a small part of its work on a token.
+_STATES_PER_TOKEN = 4
 
 Key = tuple[str, int, bytes]
 
@@ -52,6 +54,12 @@ class KalmRunner:
             if self.documents.getsizeof(states[key]) <= self.documents.maxsize:
                 self.documents[key] = states[key]
         return margins
+
+    def cost(self, pair: SplitPair) -> int:
+        """In tokens of a step's budget. A cached document skips the encoder."""
+        if _key(pair) in self.documents:
+            return len(pair.query) + len(pair.document) // (pair.chunk_size * _STATES_PER_TOKEN)
+        return len(pair.query) + len(pair.document)
 
     def _encode(self, pairs: Sequence[SplitPair]) -> list[Tensor]:
         pooled: dict[int, Tensor] = {}

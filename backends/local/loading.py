@@ -131,7 +131,9 @@ class LocalLoader:
             lambda: KalmRunner(with_answers_only(load, *answers), options.cache_tokens)
         )
         step_tokens = devices.tuning(worker.device).encoder_tokens
-        engine = BatchEngine(runner, lambda pair: len(pair.query) + len(pair.document), step_tokens)
+        engine = BatchEngine(
+            runner, lambda pair: len(pair.query) + len(pair.document), step_tokens, runner.cost
+        )
         length = _context_length(min(checkpoint.context_length, _LONGEST_KALM_TEXT), options)
         return BatchBackend(engine, worker, length)
 

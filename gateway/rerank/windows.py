@@ -48,11 +48,13 @@ class Windows:
         self._frame = judge.frame
         self._query_name = query_name
         self._keeps_end = request.keeps_end
-        self._length = request.length(judge.length)
-        self._is_shortened = self._length < judge.length
-        self._room = self._length - len(self._frame)
+        # KaLM reads the query apart from the window, and `truncate_prompt_tokens` counts both.
+        self._length = request.length(judge.length + judge.query_tokens)
+        self._is_shortened = self._length < judge.length + judge.query_tokens
+        self._fixed = len(self._frame) + judge.query_tokens
+        self._room = self._length - self._fixed
         if self._room < 1:
-            raise self._no_room(len(self._frame) + 1, query_name)
+            raise self._no_room(self._fixed + 1, query_name)
         count = 1 if request.cuts or judge.cuts else request.max_chunks_per_doc
         if request.truncation:
             count = min(count or MAX_WINDOWS_EACH, MAX_WINDOWS_EACH)
@@ -90,7 +92,7 @@ class Windows:
         length = frame.length(tokens)
         kept = min(length, self._limit or length)
         if kept > room < _SMALLEST_WINDOW:
-            raise self._no_room(len(frame) + kept, f"{self._query_name} and {name}")
+            raise self._no_room(self._fixed + kept, f"{self._query_name} and {name}")
         places = starts(kept, room)
         self._require(MAX_WINDOWS_EACH, len(places), f"windows in `{name}`", name, CUT_DOCUMENT)
         offset, size = length - kept if self._keeps_end else 0, min(room, kept)

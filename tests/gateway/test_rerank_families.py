@@ -18,6 +18,7 @@ from transformers import (
 
 from backends.checkpoint import fetch_tokenizer, load_tokenizer
 from schemas.errors import InvalidRequestError, SetupError
+from schemas.rerank import RerankRequest
 from tests.support.decisions import computed_tokens, decide, load
 from tests.support.models import MINILM, save_tiny
 from tests.support.rerankers import (
@@ -274,6 +275,29 @@ async def test_a_new_query_over_known_documents_skips_kalms_encoder(loader, kalm
     assert await encodes("second", ["a"], cache_salt="theirs")
     assert await encodes("second", ["c", "d", "e", "f", "too long to keep " * 9])
     assert await encodes("second", ["a"])
+
+
+async def test_kalms_cached_documents_share_larger_steps(loader, kalm_folder):
+    registry = reranker(loader, kalm_folder)
+    runner, steps = registry.models[kalm_folder].backend._loop._engine._run, []
+    runner._model.register_forward_hook(lambda *_: steps.append(1))
+    documents = [str(digit) * 180 for digit in range(6)]
+    await margins(registry, "first", documents)
+    cold = len(steps)
+    await margins(registry, "again", documents)
+    assert (cold, len(steps) - cold) == (3, 2)
+
+
+async def test_kalms_query_counts_towards_truncate_prompt_tokens(kalm):
+    (model,) = kalm.models.values()
+
+    async def tokens(most):
+        request = RerankRequest(query=QUERY, documents=[], truncate_prompt_tokens=most)
+        return (await model.score(request, ["1" * 500], ["document"])).tokens
+
+    assert await tokens(300) == 300
+    with pytest.raises(InvalidRequestError, match="Raise `truncate_prompt_tokens`"):
+        await tokens(100)
 
 
 def test_kalm_refuses_float16(loader, kalm_folder):
