@@ -14,6 +14,8 @@ from gateway.rerank.windows import MAX_CHARACTERS_PER_TOKEN, too_many_characters
 from schemas.embeddings import EmbeddingList, EmbeddingRequest
 from schemas.errors import ContextLengthError, InvalidRequestError
 
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+
 
 @dataclass(frozen=True)
 class Embedder:
@@ -37,7 +39,7 @@ class Embedder:
         }
 
     def _encode(self, request: EmbeddingRequest) -> list[Pair]:
-        frame = self.framer.alone(self._prompt(request.prompt_name))
+        frame = self.framer.alone(self._prompt(request))
         limit = request.length(self.backend.context_length)
         if (room := limit - len(frame)) < 1:
             field = "truncate_prompt_tokens" if limit < self.backend.context_length else None
@@ -61,17 +63,23 @@ class Embedder:
                 raise InvalidRequestError(f"`{param}` is empty.", param=param)
         return pairs
 
-    def _prompt(self, name: str | None) -> str:
-        prompts = self.chain.prompts
-        if name is not None and name not in prompts:
+    def _prompt(self, request: EmbeddingRequest) -> str:
+        prompts, kind, name = self.chain.prompts, request.input_type, request.prompt_name
+        param = "input_type" if kind else "prompt_name"
+        # A model with a prompt for only one type of input reads the other type bare.
+        if kind and any(each in prompts for names in _PROMPT_NAMES.values() for each in names):
+            prompt = next(filter(None, map(prompts.get, _PROMPT_NAMES[kind])), "")
+        elif not kind and name is None:
+            prompt = self.chain.default_prompt
+        elif name is not None and name in prompts:
+            prompt = prompts[name] or ""
+        else:
             known = ", ".join(prompts) or "none"
-            raise InvalidRequestError(
-                f"The model has no such prompt. It has: {known}.", param="prompt_name"
-            )
-        prompt = self.chain.default_prompt if name is None else prompts[name]
+            message = f"The model has no such prompt, so leave out `{param}`. It has: {known}."
+            raise InvalidRequestError(message, param=param)
         if prompt and not self.chain.pools_prompt:
             message = "This model leaves its prompt out of the pooling, which is not supported."
-            raise InvalidRequestError(message, param="prompt_name")
+            raise InvalidRequestError(message, param=param)
         return prompt
 
     def _write(

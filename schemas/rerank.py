@@ -10,7 +10,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PositiveInt,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -27,6 +26,12 @@ def _power_of_two(size: int) -> int:
     return size
 
 
+def _total_length(tokens: int) -> int:
+    if tokens < 1 and tokens != -1:
+        raise PydanticCustomError("length", "must be 1 or more, or -1 for the model's length")
+    return tokens
+
+
 ChunkSize = Annotated[int, AfterValidator(_power_of_two)]
 Direction = Annotated[Literal["right", "left"], BeforeValidator(lower_case)]
 
@@ -35,6 +40,7 @@ class Truncation(Wire):
     """A caller's leave to cut what doesn't fit."""
 
     harmless = frozenset({"priority", "request_id", "user"})
+    aliases: ClassVar[Mapping[str, str]] = {"truncation_side": "truncation_direction"}
 
     model: str | None = None
     """May be left out when only one model fits."""
@@ -42,7 +48,7 @@ class Truncation(Wire):
     """Cut to one window."""
     truncation: bool = False
     """Cut only what would be refused as too long. Voyage's SDK sends it unasked."""
-    truncate_prompt_tokens: Literal[-1] | PositiveInt | None = None
+    truncate_prompt_tokens: Annotated[int, AfterValidator(_total_length)] | None = None
     """Cut to this many tokens in all, or with -1 to the model's length."""
     truncation_direction: Direction = "right"
     """The end that is cut off."""
@@ -67,6 +73,7 @@ class RerankRequest(Truncation):
         "use_activation": Unsupported((True,), "raw_scores"),
     }
     aliases: ClassVar[Mapping[str, str]] = {
+        **Truncation.aliases,
         "top_k": "top_n",
         "return_text": "return_documents",
         "max_tokens_per_query": "query_max_length",
@@ -116,6 +123,17 @@ class RerankRequest(Truncation):
                 raise field_error(
                     f"documents[{at}]", f"has no {names}; `rank_fields` says what is read"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _check_rank_fields(self) -> Self:
+        """A string counts as an object with only a `text`."""
+        documents = self.documents or self.texts
+        for name in self.rank_fields if documents else ():
+            if not any(
+                name == "text" if isinstance(each, str) else name in each for each in documents
+            ):
+                raise field_error("rank_fields", f"no document has `{name[:64]}`")
         return self
 
 

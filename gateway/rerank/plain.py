@@ -62,9 +62,11 @@ class PlainTokenizer:
         """The model's ids for those of `inner`."""
         return list(map(self._meanings.get, ids, ids))
 
-    def cut(self, text: str, tokens: int) -> str:
+    def cut(self, text: str, tokens: int, *, keeps_end: bool) -> str:
         offsets = self.inner.encode(text, add_special_tokens=False).offsets
-        return text if len(offsets) <= tokens else text[: offsets[tokens - 1][1]]
+        if len(offsets) <= tokens:
+            return text
+        return text[offsets[-tokens][0] :] if keeps_end else text[: offsets[tokens - 1][1]]
 
 
 def _without(controls: dict[int, AddedToken], original: Tokenizer) -> Tokenizer:

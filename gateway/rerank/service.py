@@ -49,7 +49,8 @@ class Reranker:
     ) -> tuple[Judge, list[list[Pair]]]:
         query, length, framer = request.query, self.backend.context_length, self.family.framer
         if most := request.query_max_length:
-            query = query[: most * MAX_CHARACTERS_PER_TOKEN]
+            keep = most * MAX_CHARACTERS_PER_TOKEN
+            query = query[-keep:] if request.keeps_end else query[:keep]
         limit = length * MAX_CHARACTERS_PER_TOKEN
         if len(query) > limit:
             cause = too_many_characters(query_name, len(query), limit)
@@ -58,5 +59,7 @@ class Reranker:
         if len(request.instruction) > limit:
             cause = too_many_characters("instruction", len(request.instruction), limit)
             raise ContextLengthError(cause, length, param="instruction")
-        judge = self.family.judge(framer.tokenizer.cut(query, most) if most else query, request)
+        if most:
+            query = framer.tokenizer.cut(query, most, keeps_end=request.keeps_end)
+        judge = self.family.judge(query, request)
         return judge, Windows(judge, request, query_name).split(texts, names)

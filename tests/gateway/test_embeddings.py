@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import voyageai
 from langchain_openai import OpenAIEmbeddings
 from openai import BadRequestError, OpenAI
 from sentence_transformers import SentenceTransformer
@@ -93,6 +94,10 @@ def test_langchain(served, library):
         ({"input": ["a"] * 2049}, "1 over the limit"),
         ({"dimensions": 385}, "only 384"),
         ({"prompt_name": "passage"}, "no such prompt"),
+        ({"input_type": "query"}, "leave out `input_type`"),
+        ({"input_type": "query", "prompt_name": "query"}, "either this or"),
+        ({"output_dtype": "int8"}, "can't honour"),
+        ({"truncate_prompt_tokens": 0}, "1 or more, or -1"),
     ],
 )
 def test_refusals(served, fields, cause):
@@ -160,3 +165,15 @@ async def test_a_cut_keeps_the_prompt_whole(prompted, library, direction, kept):
 def test_as_reranker_is_refused(loader, fields):
     with pytest.raises(SetupError, match="as_reranker can't make a reranker of this embedding"):
         load_models(Settings(**fields), loader)
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompt"), [(None, ""), ("query", "Find [SEP] this: "), ("document", "Text: ")]
+)
+def test_the_voyage_client(prompted, library, kind, prompt):
+    text = "Berlin has many museums. " * 60
+    with serving({EMBEDDER: prompted}) as server:
+        client = voyageai.Client(api_key="unused", base_url=f"{server.url}/v1")
+        reply = client.embed([text], EMBEDDER, input_type=kind, output_dimension=64)
+    expected = library.encode(prompt + text, truncate_dim=64, normalize_embeddings=True)
+    assert reply.embeddings[0] == pytest.approx(expected, abs=1e-5)

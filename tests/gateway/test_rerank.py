@@ -65,6 +65,8 @@ def test_what_a_result_holds(server):
     ("fields", "param"),
     [
         ({"documents": [{"title": "a"}]}, "documents[0]"),
+        ({"documents": [{"title": "a"}], "rank_fields": ["title", "bdy"]}, "rank_fields"),
+        ({"rank_fields": ["title"]}, "rank_fields"),
         ({"documents": None}, "documents"),
         ({"texts": ["a"]}, "documents"),
         ({"encoder_chunk_size": 4}, "encoder_chunk_size"),

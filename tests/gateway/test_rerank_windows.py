@@ -58,12 +58,18 @@ async def test_the_best_window_wins():
     [
         ({"truncate": True}, [DIGITS[:20]]),
         ({"truncate": True, "truncation_direction": "Left"}, [DIGITS[-20:]]),
+        ({"truncate": True, "truncation_side": "left"}, [DIGITS[-20:]]),
         ({"truncate_prompt_tokens": 12}, [DIGITS[:5]]),
         ({"max_tokens_per_doc": 3}, [DIGITS[:3]]),
         ({"document_max_length": 3}, [DIGITS[:3]]),
         ({"max_tokens_per_doc": 25}, [DIGITS[:20], DIGITS[5:25]]),
         ({"max_chunks_per_doc": 2}, [DIGITS[:20], DIGITS[15:35]]),
         ({"query": "q and more", "query_max_length": 1, "truncate": True}, [DIGITS[:20]]),
+        (
+            {"query": "more " * 99 + "q", "query_max_length": 1, "truncation_direction": "left"}
+            | {"truncate": True},
+            [DIGITS[-20:]],
+        ),
     ],
 )
 async def test_a_document_is_cut_only_as_asked(fields, expected):
