@@ -1,6 +1,7 @@
 """POST /v1/rerank, /v2/rerank and /rerank: the shapes of Cohere, Jina, Voyage, TEI and vLLM."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 
@@ -15,7 +16,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict
 
-from schemas.wire import Unsupported, Wire, at_most, field_error, lower_case, neutral_at, suggestion
+from schemas.wire import Unsupported, Wire, at_most, field_error, lower_case, neutral_at
 
 MAX_DOCUMENTS = 10_000
 
@@ -146,17 +147,22 @@ class RerankRow(BaseModel):
     document: str
     instruction: str | None = None
 
-    @model_validator(mode="after")
-    def _check_spelling(self) -> Self:
-        for name in self.model_extra or ():
-            if hint := _misspelt_instruction(name):
-                raise field_error(name, f"unknown field{hint}")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _check_shape(cls, row: Any) -> Any:
+        if not isinstance(row, dict):
+            raise PydanticCustomError("row", "must be a JSON object with `query` and `document`")
+        for name in row.keys() - cls.model_fields.keys():
+            if _is_misspelt_instruction(name):
+                raise field_error(name, "unknown field; did you mean `instruction`?")
+        return row
 
 
 @lru_cache(1024)
-def _misspelt_instruction(name: str) -> str:
-    return "" if "_" in name else suggestion(name, ["instruction"])
+def _is_misspelt_instruction(name: str) -> bool:
+    """Only one slip counts, since words such as `introduction` differ by little more."""
+    name = name[:64].strip().lower()
+    return name == "instruct" or bool(get_close_matches(name, ["instruction"], cutoff=0.9))
 
 
 class RerankResult(TypedDict):

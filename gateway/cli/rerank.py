@@ -71,7 +71,8 @@ def run(options: argparse.Namespace) -> None:
 
 def _read_row(row: Any) -> Row:
     RerankRow.model_validate(row)
-    return dict(row)
+    # An earlier run's margin would stand beside this run's score.
+    return {name: value for name, value in row.items() if name != "margin"}
 
 
 async def _on_server(

@@ -55,7 +55,8 @@ def test_top_k_keeps_the_best_of_each_query(server, tmp_path, capsys):
         ({"query": "q"}, "`document`"),
         ({"query": 7, "document": "d"}, "`query`"),
         ({"query": "q", "document": "d", "Instructions": "x"}, "did you mean `instruction`"),
-        (["q", "d"], "the row"),
+        ({"query": "q", "document": "d", "instrcution": "x"}, "did you mean `instruction`"),
+        (["q", "d"], "the row: must be a JSON object"),
     ],
 )
 def test_a_bad_row_is_named_before_any_model_loads(tmp_path, capsys, row, cause):
@@ -84,3 +85,12 @@ def test_a_refused_row_is_named_and_the_output_stays(server, tmp_path, capsys):
     assert target.read_text() == "earlier"
     assert main([*arguments, "--document-max-length", "50"]) == 0
     assert len(lines(target.read_text())) == 2
+
+
+def test_a_rows_own_fields_are_copied_but_not_its_old_figures(server, tmp_path, capsys):
+    own = {"introduction": "a", "instructor": "b", "score": 7, "margin": 7}
+    source = write_rows(tmp_path / "in.jsonl", [ROWS[0] | own])
+    assert main(["rerank", "--url", server.url, "--input-jsonl", source]) == 0
+    kept = {"id": 0, "introduction": "a", "instructor": "b"}
+    score = pytest.approx(0.01312, abs=1e-4)
+    assert lines(capsys.readouterr().out) == [ROWS[0] | kept | {"score": score}]
