@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -215,6 +215,7 @@ def fetch_tokenizer(source: str) -> Path:
 
 def _check_remote_class(checkpoint: Checkpoint) -> None:
     """Remote code never runs, and the stock class may load the same weights to other effect."""
+    names: Mapping[str, object]
     if checkpoint.answers_in_words:
         auto_class, names = "AutoModelForCausalLM", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     elif checkpoint.chain.modules:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
@@ -66,21 +66,22 @@ class PairFramer:
         self._prompt = self.tokenizer.trusted(prompt)
 
     def frame(self, query: str, instruction: str = "") -> Frame:
-        return self._frame([self._prompt + query], "")
+        return self._frame((self._prompt + query, "a"), "")
 
     def alone(self, prompt: str) -> Frame:
         """For a single text. The prompt is part of the frame, so no cut reaches it."""
-        return self._frame([], self.tokenizer.trusted(prompt))
+        return self._frame(("a",), self.tokenizer.trusted(prompt))
 
-    def _frame(self, earlier: Sequence[str], lead: str) -> Frame:
-        joined = self.tokenizer.inner.encode(*earlier, "a")
-        places = [at for at, owner in enumerate(joined.sequence_ids) if owner == len(earlier)]
+    def _frame(self, texts: tuple[str] | tuple[str, str], lead: str) -> Frame:
+        """The last of the texts stands in for a document, which `lead` is put before."""
+        joined = self.tokenizer.inner.encode(*texts)
+        places = [at for at, owner in enumerate(joined.sequence_ids) if owner == len(texts) - 1]
         start, end, types = places[0], places[-1] + 1, joined.type_ids
         own = (types[:start], types[start], types[end:]) if self._has_types else None
         before, after = self.tokenizer.meant(joined.ids[:start]), joined.ids[end:]
 
-        def encode(texts: Sequence[str]) -> list[list[int]]:
-            bodies = self.tokenizer.encode([lead + text for text in texts])
+        def encode(documents: Sequence[str]) -> list[list[int]]:
+            bodies = self.tokenizer.encode([lead + document for document in documents])
             return [[*before, *body, *after] for body in bodies]
 
         return Frame([*before, *_leading(self.tokenizer, lead)], after, encode, own, len(lead))
@@ -101,9 +102,10 @@ class TemplateFramer:
         options: Mapping[str, Any] = {},
     ) -> None:
         self.tokenizer = PlainTokenizer(tokenizer, template)
-        self._apply = partial(tokenizer.apply_chat_template, chat_template=template, **options)
+        apply: Callable[..., Any] = tokenizer.apply_chat_template
+        self._apply = partial(apply, chat_template=template, **options)
         self._instruction = instruction
-        shown = str(self._apply(_messages(**_SENTINELS), tokenize=False))
+        shown = self._apply(_messages(**_SENTINELS), tokenize=False)
         self.shows = {role for role, text in _SENTINELS.items() if text in shown}
         self.takes_instruction = "system" in self.shows
         if shown.count(_SENTINELS["document"]) > 1:
@@ -136,7 +138,7 @@ class TemplateFramer:
         except Exception as error:  # A template is a program, and can raise anything.
             message = f"The model's template failed: {first_line(error)}"
             raise InvalidRequestError(message) from error
-        return list(map(self.tokenizer.trusted, cast(list[str], shown)))
+        return list(map(self.tokenizer.trusted, shown))
 
     def _verify(self) -> None:
         query, instruction = "Who lives there?", "Find it."
