@@ -9,12 +9,17 @@ from schemas.generation import FinishReason
 Item_contra = TypeVar("Item_contra", contravariant=True)
 Result = TypeVar("Result")
 
+# Dividing by less could overflow, and would pick the best token anyway.
+_GREEDY_BELOW = 1e-5
+
 
 @dataclass(frozen=True)
 class Sampling:
     """Applied in this order: bias, penalties, grammar, temperature, top_k, top_p, min_p."""
 
     seed: int = 0
+    is_repeatable: bool = True
+    """False lets an engine, for which a seed is costly, draw without it."""
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -23,6 +28,10 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class Chunk:
 
     tokens: Sequence[Token]
     cached_tokens: int
-    """How much of the prompt was not computed for this reply."""
+    """How much of the prompt was not computed for this reply. Some engines tell only at the end."""
     finish_reason: FinishReason | None = None
 
 
@@ -141,6 +150,9 @@ class Backend(Protocol):
 class LanguageBackend(Backend, Protocol):
     async def prepare(self, grammar: Grammar) -> None:
         """Refuses a grammar that it can't enforce, long before a reply comes to need it."""
+
+    async def check(self, generation: Generation) -> None:
+        """Refuses what it can't do exactly. `replied` is set if the reply may take more calls."""
 
     async def generate(self, generation: Generation) -> TokenStream:
         """Closing the stream cancels the work."""

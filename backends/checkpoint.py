@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoTokenizer,
     GenerationConfig,
@@ -145,9 +146,12 @@ def loading(source: str) -> Iterator[None]:
         raise SetupError(f"Can't load {source}: {first_line(error)}") from error
 
 
-def open_checkpoint(source: str, *, as_reranker: bool = False) -> Checkpoint:
-    """Reads the small files only, so that a model we can't serve costs no long download."""
-    checkpoint = _read_checkpoint(source)
+def open_checkpoint(source: str, *, as_reranker: bool = False, runs: bool = True) -> Checkpoint:
+    """Reads the small files only, so that a model we can't serve costs no long download.
+
+    Unless it `runs` here, it may be quantised, or of a type that transformers doesn't know.
+    """
+    checkpoint = _read_checkpoint(source, runs)
     is_qwen = checkpoint.config.model_type == "qwen3"
     # Qwen3-Reranker's first release differs from a chat model only in its weights and its name.
     name = Path(source).resolve().name.lower()
@@ -161,13 +165,13 @@ def open_checkpoint(source: str, *, as_reranker: bool = False) -> Checkpoint:
             f"as_reranker can't make a reranker of this {checkpoint.kind}. If it is meant for "
             "another model, set it in that model's [[models]] table"
         )
-    if checkpoint.kind in ("reranker", "embedding model") and not checkpoint.kalm:
+    if runs and checkpoint.kind in ("reranker", "embedding model") and not checkpoint.kalm:
         _check_remote_class(checkpoint)
         _check_encoder(checkpoint)
     return checkpoint
 
 
-def _read_checkpoint(source: str) -> Checkpoint:
+def _read_checkpoint(source: str, runs: bool) -> Checkpoint:
     if "gguf" in source.lower() and not (Path(source) / "config.json").exists():
         raise SetupError(_NO_GGUF)
     folder = fetch(source, _SMALL_FILES)
@@ -178,9 +182,12 @@ def _read_checkpoint(source: str) -> Checkpoint:
             raise SetupError(f"{path.name} has a byte order mark, which transformers can't read")
     fields = json.loads((folder / "config.json").read_bytes())
     # MLX writes `quantization`; every other tool writes `quantization_config`.
-    if scheme := fields.get("quantization_config") or fields.get("quantization"):
+    if runs and (scheme := fields.get("quantization_config") or fields.get("quantization")):
         method = scheme.get("quant_method", "unknown method")
         raise SetupError(f"quantised checkpoints ({method}) are not supported; use the original")
+    if not (runs or is_renamed(fields) or fields.get("model_type") in CONFIG_MAPPING):
+        config = PreTrainedConfig(**fields.get("text_config", fields))
+        return Checkpoint(source, folder, config, "language model")
     if is_renamed(fields):
         config = AutoConfig.for_model(**with_stock_names(fields))
     else:

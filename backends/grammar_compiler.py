@@ -9,6 +9,7 @@ from cachetools import LRUCache, cached
 
 from backends.base import Grammar
 from backends.grammar_checks import check_grammar
+from backends.grammar_mask import GrammarMask, TokenIndex
 from backends.sandbox import Sandbox
 from backends.vocabulary import Vocabulary
 from schemas.errors import InvalidRequestError
@@ -20,6 +21,7 @@ _MAX_COMPILED_BYTES = 64 * 2**20
 class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
+        self._index = TokenIndex(vocabulary)
         self._can_stop = bool(vocabulary.stop_tokens)
         # xgrammar never offers a token with no text, so control tokens can't spell a literal.
         self._tokenizer = xgrammar.TokenizerInfo(
@@ -33,11 +35,11 @@ class GrammarCompiler:
         # The condition makes requests for one new grammar wait for a single compilation.
         self._cached = cached(cache, condition=threading.Condition())(self._compile)
 
-    def compile(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
-        """Blocks."""
+    def mask(self, grammar: Grammar) -> GrammarMask:
+        """One at the grammar's start. It blocks."""
         if not self._can_stop:
             raise InvalidRequestError("This model has no stop token to end a constrained reply.")
-        return self._cached(grammar.ebnf)[0]
+        return GrammarMask(self._cached(grammar.ebnf)[0], self._index)
 
     def _compile(self, ebnf: str) -> tuple[xgrammar.CompiledGrammar, int]:
         serialised = self._sandbox.call(_compile_in_sandbox, ebnf, self._tokenizer_json)

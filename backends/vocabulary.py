@@ -30,6 +30,10 @@ class Vocabulary:
         """The bytes that a reply can hold."""
         return frozenset(self.text_of(range(len(self))))
 
+    @cached_property
+    def ids(self) -> dict[bytes, int]:
+        return {self.text(token): token for token in range(len(self))}
+
     def text(self, token: int) -> bytes:
         """What the token adds to a reply. Control tokens add nothing."""
         return b"" if token in self.control_tokens else self.spellings[token]
@@ -48,6 +52,9 @@ class Vocabulary:
     def decode(self, tokens: Iterable[int]) -> str:
         """The tokens as they are spelled, control tokens included."""
         return b"".join(self.spellings[token] for token in tokens).decode(errors="replace")
+
+
+NO_TOKENS = Vocabulary((), frozenset(), frozenset(), lambda _: [])
 
 
 def mid_text_encodings(text: str, encode: Callable[[str], list[int]]) -> Iterator[list[int]]:

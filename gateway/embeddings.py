@@ -26,17 +26,10 @@ class Embedder:
     async def embed(self, name: str, request: EmbeddingRequest) -> EmbeddingList:
         texts = await asyncio.to_thread(self._encode, request)
         vectors = await self.backend.run(texts)
-        written = await asyncio.to_thread(self._write, vectors, request)
         tokens = sum(len(text.ids) for text in texts)
-        return {
-            "object": "list",
-            "model": name,
-            "data": [
-                {"object": "embedding", "index": at, "embedding": each}
-                for at, each in enumerate(written)
-            ],
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+        return await asyncio.to_thread(
+            lambda: embedding_list(name, request, self._table(vectors, request), tokens)
+        )
 
     def _encode(self, request: EmbeddingRequest) -> list[Pair]:
         frame = self.framer.alone(self._prompt(request))
@@ -82,9 +75,7 @@ class Embedder:
             raise InvalidRequestError(message, param=param)
         return prompt
 
-    def _write(
-        self, vectors: Sequence[np.ndarray], request: EmbeddingRequest
-    ) -> list[list[float] | str]:
+    def _table(self, vectors: Sequence[np.ndarray], request: EmbeddingRequest) -> np.ndarray:
         table = np.stack(vectors)[:, : self.chain.settings.get("truncate_dim")]
         if (wanted := request.dimensions or table.shape[1]) > table.shape[1]:
             message = f"This model's vectors have only {table.shape[1]} dimensions."
@@ -93,9 +84,25 @@ class Embedder:
             table = table[:, :wanted]
             if self.chain.find("Normalize"):
                 table = table / np.linalg.norm(table, axis=1, keepdims=True).clip(1e-12)
-        if request.encoding_format == "float":
-            return [row.tolist() for row in table]
-        return [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in table]
+        return table
+
+
+def embedding_list(
+    name: str, request: EmbeddingRequest, table: np.ndarray, tokens: int
+) -> EmbeddingList:
+    is_packed = request.encoding_format == "base64"
+    rows = (
+        base64.b64encode(row.astype("<f4").tobytes()).decode() if is_packed else row.tolist()
+        for row in table
+    )
+    return {
+        "object": "list",
+        "model": name,
+        "data": [
+            {"object": "embedding", "index": at, "embedding": row} for at, row in enumerate(rows)
+        ],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
 
 
 def _too_long(cause: str, limit: int, param: str) -> ContextLengthError:

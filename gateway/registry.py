@@ -11,6 +11,7 @@ from gateway.chat.model import LanguageModel
 from gateway.decisions.decider import Decider
 from gateway.decisions.readouts.base import Readout
 from gateway.embeddings import Embedder
+from gateway.relay.service import Relay
 from gateway.rerank.service import Reranker
 from schemas.decisions import DEFAULT_MODEL, DecisionOptions, ReadoutName
 from schemas.errors import InvalidRequestError, ModelNotFoundError
@@ -24,8 +25,9 @@ class DecisionModel:
     backend: Backend
 
 
-Model = LanguageModel | Reranker | DecisionModel | Embedder
+Model = LanguageModel | Reranker | DecisionModel | Embedder | Relay
 Loaded = tuple[Model, dict[ReadoutName, Readout]]
+T = TypeVar("T")
 ModelT = TypeVar("ModelT", LanguageModel, Reranker, Embedder)
 
 # In the order of preference for decisions.
@@ -34,6 +36,7 @@ _KINDS: Mapping[type[Model], ModelKind] = {
     LanguageModel: "language model",
     Reranker: "reranker",
     Embedder: "embedding model",
+    Relay: "relay",
 }
 
 
@@ -45,18 +48,46 @@ class Registry:
         models: Mapping[str, Model],
         deciders: Mapping[str, Decider] = {},
         decision_model: str | None = None,
+        standby: Mapping[str, Relay] = {},
     ) -> None:
-        self.models = models
-        self.deciders = deciders
+        """A model whose upstream was down at start has a `standby`, in case it takes only text."""
+        self._models = models
+        self._deciders = deciders
+        self._standby = standby
         self._decision_model = decision_model
         self._created = int(time.time())
 
+    @property
+    def models(self) -> Mapping[str, Model]:
+        standby = self._standby.items()
+        return {**self._models, **{k: v for k, v in standby if v.backend.kind == "openai"}}
+
+    @property
+    def deciders(self) -> Mapping[str, Decider]:
+        models = self.models
+        return {k: v for k, v in self._deciders.items() if not isinstance(models.get(k), Relay)}
+
     def pick(self, kind: type[ModelT], name: str | None) -> tuple[str, ModelT]:
         fitting = {known: model for known, model in self.models.items() if isinstance(model, kind)}
+        return self._one_of(fitting, kind, name)
+
+    def pick_or_relay(self, kind: type[ModelT], name: str | None) -> tuple[str, ModelT | Relay]:
+        """What a relayed model is isn't known, so it is the default only if no other fits."""
+        models = self.models.items()
+        fitting: dict[str, ModelT | Relay] = {k: v for k, v in models if isinstance(v, kind)}
+        if name or not fitting:
+            fitting |= {known: model for known, model in models if isinstance(model, Relay)}
+        return self._one_of(fitting, kind, name)
+
+    def _one_of(
+        self, fitting: Mapping[str, T], kind: type[Model], name: str | None
+    ) -> tuple[str, T]:
         if name and name in fitting:
             return name, fitting[name]
         if name and name in self.models:
             message = f"`{name}` is {_a(type(self.models[name]))}, not {_a(kind)}."
+            if isinstance(self.models[name], Relay):
+                message = f"`{name}` is a relay, which passes on only chat and embeddings."
             raise InvalidRequestError(message, param="model")
         if name or not fitting:
             raise self._not_found(f"model `{name[:200]}`" if name else _KINDS[kind])
@@ -70,6 +101,9 @@ class Registry:
             name = self._decision_model or min(
                 self.deciders, key=partial(self._rank, request), default=None
             )
+        if isinstance(self.models.get(name or ""), Relay):
+            message = f"`{name}` is a relay, whose upstream can't score given text for decisions."
+            raise InvalidRequestError(message, param="model")
         if name is None or name not in self.deciders:
             raise self._not_found(
                 f"model `{name[:200]}` for decisions" if name else "model for decisions"
@@ -83,7 +117,8 @@ class Registry:
     @property
     def takes_images(self) -> bool:
         readouts = (each for one in self.deciders.values() for each in one.readouts.values())
-        return any(readout.takes_images for readout in readouts)
+        has_relay = self._standby or any(isinstance(each, Relay) for each in self._models.values())
+        return bool(has_relay) or any(readout.takes_images for readout in readouts)
 
     def card(self, name: str) -> ModelCard:
         if (model := self.models.get(name)) is None:

@@ -224,6 +224,7 @@ class AssistantMessage(TypedDict, total=False):
     reasoning: str
     """The same thought, under the name that vLLM's and Ollama's clients read."""
     tool_calls: list[ToolCall]
+    refusal: str
 
 
 class ChatChoice(ReplyChoice):

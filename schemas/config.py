@@ -2,8 +2,9 @@
 
 import re
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 from pydantic_core import PydanticCustomError
 
 from schemas.decisions import ReadoutName
@@ -30,6 +31,18 @@ def _split_commas(value: Any) -> Any:
     return re.findall(r"[^,\s](?:[^,]*[^,\s])?", value) if isinstance(value, str) else value
 
 
+def _upstream_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise PydanticCustomError("url", "must be a URL that starts with http:// or https://")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise PydanticCustomError("url", "can't hold a password or a query; see upstream_key_env")
+    return parts.geturl()
+
+
+EngineKind = Literal["vllm", "sglang", "llama.cpp", "openai"]
+Url = Annotated[str, AfterValidator(_upstream_url)]
+Key = Annotated[str, Field(pattern=r"^[!-~]+$")]
 Device = Annotated[str, BeforeValidator(_device_name)]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 Name = Annotated[str, Field(min_length=1)]
@@ -53,6 +66,12 @@ class ModelOptions(Wire):
     as_reranker: bool = False
     encoder_chunk_size: ChunkSize | None = None
     served_model_name: Annotated[list[Name], BeforeValidator(_split_commas)] = []
+    upstream: Annotated[list[Url], BeforeValidator(_split_commas)] = []
+    upstream_kind: Annotated[EngineKind | Literal["auto"], BeforeValidator(lower_case)] = "auto"
+    upstream_model: Name | None = None
+    upstream_key_env: Name | None = None
+    backend: Name | None = None
+    backend_options: dict[str, Any] = {}
 
 
 class ModelSettings(ModelOptions):
@@ -74,6 +93,7 @@ class Settings(ModelOptions):
     )
     decision_model: Name | None = None
     calibration: Annotated[list[Name], BeforeValidator(_split_commas)] = []
+    api_key: Annotated[list[Key], BeforeValidator(_split_commas)] = Field([], repr=False)
     host: Name = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
 
@@ -94,6 +114,9 @@ class Settings(ModelOptions):
         # The flag takes any number of names, so it would swallow a MODEL that follows it.
         if self.served_model_name and "models" not in self.model_fields_set:
             raise field_error("served_model_name", "name the models too, before this flag")
+        for field in ("upstream", "backend"):
+            if getattr(self, field) and "models" not in self.model_fields_set:
+                raise field_error(field, "name the MODEL that it serves")
         if count > 1 and len(self.served_model_name) not in (0, count):
             raise field_error("served_model_name", f"needs one name for each of {count} models")
         names = [name for model in self.named_models() for name in model.names]

@@ -62,10 +62,11 @@ class Constraint:
 
 
 class NamedSchema(Wire):
-    # A schema is enforced whether or not it is called strict.
-    harmless = frozenset({"description", "name", "strict"})
-
     definition: JsonSchema = Field(alias="schema")
+    name: str = ""
+    description: str = ""
+    strict: bool = False
+    """A schema is enforced in any case. Only a relay passes these three on."""
 
 
 class ResponseFormat(Wire):

@@ -1,5 +1,6 @@
 """The one error tree. The HTTP layer and the command line each translate it once."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from typing_extensions import TypedDict
@@ -22,6 +23,7 @@ class LogitgateError(Exception):
     status: ClassVar[int] = 500
     kind: ClassVar[str] = "server_error"
     code: ClassVar[str | None] = None
+    headers: Mapping[str, str] = {}
 
     def __init__(self, message: str, *, param: str | None = None) -> None:
         super().__init__(message)
@@ -44,6 +46,37 @@ class DeviceMemoryError(BackendError):
     """A forward pass needed more memory than the device had left."""
 
 
+class UpstreamError(BackendError):
+    status = 502
+    code = "upstream_error"
+
+
+class ReplicaLostError(UpstreamError):
+    """One replica can't be reached, or says that it can't serve. Another may."""
+
+
+class BrokenOffError(UpstreamError):
+    """A replica failed in mid-reply. If the client has seen none of that, it can be redone."""
+
+
+class NotHonouredError(UpstreamError):
+    """A relayed reply breaks its request. It has been paid for, so it isn't asked for again."""
+
+    def __init__(self, param: str, evidence: str) -> None:
+        super().__init__(f"The upstream did not honour `{param}`: {evidence}.", param=param)
+        self.headers = {"x-should-retry": "false"}
+
+
+class OverloadedError(LogitgateError):
+    status = 429
+    kind = "rate_limit_error"
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.headers = {"Retry-After": str(retry_after)}
+
+
 class UnavailableError(LogitgateError):
     status = 503
 
@@ -51,6 +84,12 @@ class UnavailableError(LogitgateError):
 class InvalidRequestError(LogitgateError):
     status = 400
     kind = "invalid_request_error"
+
+
+class AuthenticationError(InvalidRequestError):
+    status = 401
+    code = "invalid_api_key"
+    headers = {"WWW-Authenticate": "Bearer"}
 
 
 class ModelNotFoundError(InvalidRequestError):

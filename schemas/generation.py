@@ -18,7 +18,7 @@ LOWEST_LOGPROB = -1e9
 
 TokenId = Annotated[StrictInt, Field(ge=0)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-ModelKind = Literal["language model", "reranker", "decision model", "embedding model"]
+ModelKind = Literal["language model", "reranker", "decision model", "embedding model", "relay"]
 
 
 class ModelCard(TypedDict):
@@ -13,7 +13,7 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     kind: ModelKind
-    max_model_len: int
+    max_model_len: int | None
 
 
 class SystemOneCard(TypedDict):

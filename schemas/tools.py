@@ -15,12 +15,11 @@ ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 
 class Function(Wire):
-    # Arguments are enforced whether or not a function is called strict.
-    harmless = frozenset({"strict"})
-
     name: ToolName
     description: str = ""
     parameters: JsonSchema = {"type": "object", "properties": {}}
+    strict: bool | None = Field(None, exclude=True)
+    """Arguments are enforced in any case. Only a relay passes it on."""
 
 
 class Tool(Wire):

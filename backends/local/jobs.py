@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from backends.base import Branch, Chunk, Generation, Token
+from backends.grammar_mask import GrammarMask
 from backends.local import scheduler
-from backends.local.grammar import GrammarMask
-from backends.local.sampling import Sampler
+from backends.local.sampling import Sampler, apply_mask
 from backends.local.worker import Mailbox
 from schemas.generation import FinishReason
 
@@ -54,7 +54,7 @@ class Decoding(scheduler.Sequence):
         if generation.max_tokens - self._room < generation.min_tokens:
             logits[list(generation.stop_tokens)] = -math.inf
         if self._mask is not None:
-            self._mask.apply(logits)
+            apply_mask(self._mask.bits, logits)
 
     def append(self, token: Token) -> None:
         """Adds the token that the model chose, and any that must follow it."""

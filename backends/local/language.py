@@ -8,7 +8,6 @@ from itertools import groupby
 from backends.base import Branch, BranchScores, Generation, Grammar, TokenStream
 from backends.grammar_compiler import GrammarCompiler
 from backends.local.engine import LanguageEngine
-from backends.local.grammar import GrammarMask, TokenIndex
 from backends.local.jobs import Decoding, Job, Scoring
 from backends.local.worker import Mailbox, StepLoop, Worker
 from backends.sandbox import Sandbox
@@ -35,7 +34,6 @@ class LocalLanguageModel:
         self.jumps_forward = True
         self._sandbox = sandbox
         self._grammars = GrammarCompiler(vocabulary, sandbox)
-        self._index = TokenIndex(vocabulary)
         self._loop: StepLoop[Job] = StepLoop(engine, worker)
         self._image_loop: StepLoop[Job] | None = (
             StepLoop(image_engine, worker) if image_engine else None
@@ -46,18 +44,18 @@ class LocalLanguageModel:
         return self._image_loop is not None
 
     async def prepare(self, grammar: Grammar) -> None:
-        await self._sandbox.offload(self._mask, grammar)
+        await self._sandbox.offload(self._grammars.mask, grammar)
+
+    async def check(self, generation: Generation) -> None:
+        """This engine honours every field."""
 
     async def generate(self, generation: Generation) -> TokenStream:
         job = Decoding(generation, Mailbox())
         if (grammar := generation.grammar) is not None:
             await self._sandbox.offload(
-                lambda: job.constrain(self._mask(grammar), jumps=self.jumps_forward)
+                lambda: job.constrain(self._grammars.mask(grammar), jumps=self.jumps_forward)
             )
         return self._stream(job)
-
-    def _mask(self, grammar: Grammar) -> GrammarMask:
-        return GrammarMask(self._grammars.compile(grammar), self._index)
 
     async def _stream(self, job: Decoding) -> TokenStream:
         if job.is_done:  # The grammar allows only one reply.

@@ -3,14 +3,14 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
 
+import numpy as np
 import torch
+import xgrammar
 from torch import Tensor
 
 from backends.base import Sampling
-
-# Dividing by less could overflow, and would pick the best token anyway.
-_GREEDY_BELOW = 1e-5
 
 
 class Sampler:
@@ -23,11 +23,6 @@ class Sampler:
         self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
         self._generated = Counter(prompt[len(prompt) - replied :])
         self._bias: tuple[Tensor, Tensor] | None = None
-
-    @property
-    def is_greedy(self) -> bool:
-        settings = self.settings
-        return settings.temperature < _GREEDY_BELOW or settings.top_k == 1 or settings.top_p == 0
 
     def uniform(self) -> float:
         """Draws depend on the position alone, so a reply is the same in one call or several."""
@@ -61,9 +56,18 @@ class Sampler:
             logits[list(self._generated)] -= penalties
 
 
+def apply_mask(bits: np.ndarray, logits: Tensor) -> None:
+    """Applies a grammar's bitmask to one row, in place."""
+    mask = torch.from_numpy(bits).to(logits.device)
+    # Its Triton kernel would need a C compiler on the machine.
+    backend: Literal["cpu", "torch_native"] = "cpu" if logits.is_cpu else "torch_native"
+    row = logits.unsqueeze(0)
+    xgrammar.apply_token_bitmask_inplace(row, mask, vocab_size=len(logits), backend=backend)
+
+
 def pick(logits: Tensor, samplers: Sequence[Sampler]) -> list[int]:
     """One token for each row of `logits`, which is (len(samplers), vocabulary) in float32."""
-    drawn = [row for row, sampler in enumerate(samplers) if not sampler.is_greedy]
+    drawn = [row for row, sampler in enumerate(samplers) if not sampler.settings.is_greedy]
     if len(drawn) == len(samplers):
         return _draw(logits, samplers)
     tokens: list[int] = logits.argmax(-1).tolist()

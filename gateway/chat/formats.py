@@ -49,7 +49,7 @@ class ReplyFormat(ABC):
     def _choice(self, delta: Delta, *, whole: bool) -> ReplyChoice: ...
 
     def _reports_logprobs(self, delta: Delta, whole: bool) -> bool:
-        return self._with_logprobs and (whole or bool(delta.tokens))
+        return self._with_logprobs and (whole or bool(delta.tokens or delta.relayed_logprobs))
 
 
 class ChatFormat(ReplyFormat):
@@ -72,6 +72,8 @@ class ChatFormat(ReplyFormat):
         message: AssistantMessage = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
             message["reasoning_content"] = message["reasoning"] = delta.reasoning
+        if delta.refusal:
+            message["refusal"] = delta.refusal
         if delta.calls:
             message["tool_calls"] = [call.copy() for call in delta.calls]
         if whole:
@@ -79,13 +81,15 @@ class ChatFormat(ReplyFormat):
                 del call["index"]
             choice["message"] = {
                 "role": "assistant",
-                "content": None if delta.calls else "",
+                "content": None if delta.calls or delta.refusal else "",
                 **message,
             }
         else:
             choice["delta"] = message
         if self._reports_logprobs(delta, whole):
-            choice["logprobs"] = {"content": [self._entry(placed) for placed in delta.tokens]}
+            choice["logprobs"] = {
+                "content": [*map(self._entry, delta.tokens), *delta.relayed_logprobs]
+            }
         return _with_choice_logprobs(choice, delta)
 
     def _entry(self, placed: PlacedToken) -> TokenLogprob:

@@ -1,6 +1,7 @@
 """A request's replies as one stream of deltas. A whole reply is that stream, collected."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
@@ -10,7 +11,38 @@ from gateway.chat.turn import Delta, Turn
 from schemas.generation import Usage
 
 
-class Reply:
+class Reply(ABC):
+    count: int
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+    @abstractmethod
+    def stream(self) -> AsyncGenerator[Delta, None]:
+        """Work starts at the first read, and closing the stream cancels it."""
+
+    async def collect(self) -> list[Delta]:
+        pieces: list[list[Delta]] = [[] for _ in range(self.count)]
+        async with aclosing(self.stream()) as deltas:
+            async for delta in deltas:
+                pieces[delta.index].append(delta)
+        return [
+            Delta(
+                index,
+                text="".join(delta.text for delta in deltas),
+                tokens=[token for delta in deltas for token in delta.tokens],
+                reasoning="".join(delta.reasoning for delta in deltas),
+                calls=[call for delta in deltas for call in delta.calls],
+                finish_reason=deltas[-1].finish_reason,
+                choice_logprobs=deltas[-1].choice_logprobs,
+                refusal=deltas[-1].refusal,
+                relayed_logprobs=[each for delta in deltas for each in delta.relayed_logprobs],
+            )
+            for index, deltas in enumerate(pieces)
+        ]
+
+
+class PlannedReply(Reply):
     def __init__(self, plans: Sequence[Plan], echoes: Sequence[str] = ()) -> None:
         self._plans = plans
         self._arrivals: asyncio.Queue[Delta | asyncio.Task[None]] = asyncio.Queue()
@@ -41,7 +73,6 @@ class Reply:
         }
 
     async def stream(self) -> AsyncGenerator[Delta, None]:
-        """Work starts at the first read, and closing the stream cancels it."""
         tasks = [asyncio.create_task(answer(turn)) for turn in self._turns]
         for task in tasks:
             task.add_done_callback(self._arrivals.put_nowait)
@@ -54,21 +85,3 @@ class Reply:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def collect(self) -> list[Delta]:
-        pieces: list[list[Delta]] = [[] for _ in self._turns]
-        async with aclosing(self.stream()) as deltas:
-            async for delta in deltas:
-                pieces[delta.index].append(delta)
-        return [
-            Delta(
-                index,
-                text="".join(delta.text for delta in deltas),
-                tokens=[token for delta in deltas for token in delta.tokens],
-                reasoning="".join(delta.reasoning for delta in deltas),
-                calls=[call for delta in deltas for call in delta.calls],
-                finish_reason=deltas[-1].finish_reason,
-                choice_logprobs=deltas[-1].choice_logprobs,
-            )
-            for index, deltas in enumerate(pieces)
-        ]

@@ -12,7 +12,7 @@ from gateway.chat.demands import answer_grammar, call_plan, scoring_plan
 from gateway.chat.model import LanguageModel
 from gateway.chat.plan import CallPlan, Plan, ThoughtPlan
 from gateway.chat.reader import TextRules
-from gateway.chat.reply import Reply
+from gateway.chat.reply import PlannedReply, Reply
 from gateway.chat.thinking import prompt_tail
 from schemas.chat import ChatRequest
 from schemas.completions import CompletionRequest
@@ -30,7 +30,7 @@ async def chat(model: LanguageModel, request: ChatRequest) -> Reply:
     thought = _thought_plan(model, request, prompt.tokens)
     prefix = model.template.reply_prefix if request.opens_turn and not thought else ""
     plan = await _plan(model, request, prompt, prefix, thought, await call_plan(model, request))
-    return Reply([_without_markers(plan)])
+    return PlannedReply([_without_markers(plan)])
 
 
 async def complete(model: LanguageModel, request: CompletionRequest) -> Reply:
@@ -39,7 +39,7 @@ async def complete(model: LanguageModel, request: CompletionRequest) -> Reply:
     plans = [await _plan(model, request, Prompt(prompt)) for prompt in prompts]
     echoed = request.prompt if request.echo else []
     texts = [text if isinstance(text, str) else model.vocabulary.decode(text) for text in echoed]
-    return Reply(plans, [text for text in texts for _ in range(request.n)])
+    return PlannedReply(plans, [text for text in texts for _ in range(request.n)])
 
 
 async def _plan(
@@ -72,6 +72,7 @@ async def _plan(
         alternatives=request.alternatives,
         cache_scope=request.cache_salt if request.cache_prompt else uuid.uuid4().hex,
     )
+    await model.backend.check(replace(generation, replied=int(bool(thought or calls))))
     rules = TextRules(
         model.vocabulary,
         stop_strings=request.stop,
@@ -117,6 +118,7 @@ def _without_markers(plan: Plan) -> Plan:
 
 def _sampling(defaults: Sampling, request: GenerationRequest) -> Sampling:
     given = {name: getattr(request, name) for name in _SAMPLING_FIELDS}
+    given["is_repeatable"] = request.seed is not None
     sampling = replace(defaults, **{name: v for name, v in given.items() if v is not None})
     return sampling if (sampling.top_k or 0) > 0 else replace(sampling, top_k=None)
 

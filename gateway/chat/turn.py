@@ -7,6 +7,7 @@ from typing import Any
 from backends.base import Chunk
 from gateway.chat.plan import Plan
 from gateway.chat.reader import PlacedToken
+from schemas.chat import TokenLogprob
 from schemas.generation import ChoiceLogprob, FinishReason
 from schemas.tools import ToolCall
 
@@ -22,6 +23,9 @@ class Delta:
     calls: Sequence[ToolCall] = ()
     finish_reason: FinishReason | None = None
     choice_logprobs: list[ChoiceLogprob] | None = None
+    refusal: str = ""
+    relayed_logprobs: Sequence[TokenLogprob] = ()
+    """These two come only from a relay, which sees no tokens."""
 
 
 class Turn:
@@ -33,6 +37,7 @@ class Turn:
         """What counts towards `max_tokens`: all but the tokens that we put around a thought."""
         self.reasoning_tokens = 0
         self.cached_tokens: int | None = None
+        self._calls = 0
         self._index = index
         self._send = send
 
@@ -61,11 +66,12 @@ class Turn:
             sampling=self.sampling,
             **changes,
         )
+        self._calls += 1
         return await self.plan.model.backend.generate(generation)
 
     def note_cache_hit(self, cached_tokens: int) -> None:
         """Only the first call tells: the later ones find the prompt that it computed."""
-        if self.cached_tokens is None:
+        if self.cached_tokens is None or (self._calls == 1 and not self.plan.scoring):
             self.cached_tokens = min(cached_tokens, len(self.plan.generation.prompt))
 
     def keep(self, token: int) -> None:

@@ -31,7 +31,7 @@ from schemas.rerank import MAX_DOCUMENTS, RerankRequest, RerankRow
 _AT_ONCE = 16
 # Keeps a batch of long documents within a request's limits.
 _BATCH_CHARACTERS = 1_000_000
-_LOCAL_ONLY = ("device", "dtype", "tokenizer", "as_reranker")
+_LOCAL_ONLY = ("device", "dtype", "tokenizer", "as_reranker", "upstream", "backend")
 _AS_FLAGS = {
     advice.CUT_DOCUMENT: "Set --document-max-length to cut it",
     advice.SEND_LESS: "Lower --batch-size, or set --document-max-length",

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", help="the port to listen on (default: 8000; 0 picks a free one)")
     add("--config", metavar="FILE", help="a TOML file of settings")
+    add("--api-key", action="append", metavar="KEY", help="a key that clients must send")
     add_model_flags(parser)
     add("--served-model-name", nargs="+", metavar="NAME", help="names to serve the models under")
     add("--max-model-len", metavar="TOKENS", help="a context shorter than the model's own")
@@ -50,4 +51,4 @@ def run(options: argparse.Namespace) -> None:
         sandbox = Sandbox()
         registry = load_models(settings, LocalLoader(sandbox))
         sandbox.warm_up()
-        serve(registry, listener)
+        serve(registry, listener, settings.api_key)

@@ -20,9 +20,15 @@ _PREFIX = "LOGITGATE_"
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="auto (the default), cpu, cuda or cuda:N")
-    parser.add_argument("--dtype", help="auto (the default), float32, bfloat16 or float16")
-    parser.add_argument("--tokenizer", help="a hub id or folder to take the tokenizer from")
+    add = parser.add_argument
+    add("--device", help="auto (the default), cpu, cuda or cuda:N")
+    add("--dtype", help="auto (the default), float32, bfloat16 or float16")
+    add("--tokenizer", help="a hub id or folder to take the tokenizer from")
+    add("--upstream", action="append", metavar="URL", help="a server that runs it; repeat for more")
+    add("--upstream-kind", metavar="KIND", help="auto (default), vllm, sglang, llama.cpp or openai")
+    add("--upstream-model", metavar="NAME", help="what the upstream calls the model")
+    add("--upstream-key-env", metavar="VARIABLE", help="the variable that holds the upstream's key")
+    add("--backend", metavar="NAME", help="a plug-in: an entry point, or module:factory")
 
 
 def add_reranker_flags(parser: argparse.ArgumentParser) -> None:

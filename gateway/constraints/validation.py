@@ -42,6 +42,12 @@ def validator(schema: Any) -> jsonschema_rs.Validator:
     raise UnenforceableError(_describe(errors[0]))
 
 
+def check_schema(schema: Any) -> str:
+    """Stands where a grammar's writer would, for a schema that is only validated against."""
+    validator(schema)
+    return ""
+
+
 def violation(schema: Any, text: str) -> str | None:
     """What is wrong with the text as a value of the schema, if anything."""
     try:

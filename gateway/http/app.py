@@ -1,10 +1,12 @@
 """The routes."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from pydantic_core import to_json
 
+from backends.vocabulary import NO_TOKENS
 from gateway.chat.formats import ChatFormat, CompletionFormat, ReplyFormat
 from gateway.chat.model import LanguageModel
 from gateway.chat.reply import Reply
@@ -14,9 +16,11 @@ from gateway.embeddings import Embedder
 from gateway.http.bodies import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
 from gateway.http.errors import handle_errors
 from gateway.http.json_route import JsonRoute
+from gateway.http.keys import RequireKey
 from gateway.http.request_ids import RequestIds
 from gateway.http.streaming import EventStream
 from gateway.registry import Registry
+from gateway.relay.service import Relay
 from gateway.rerank.dialects import rerank
 from gateway.rerank.service import Reranker
 from schemas.chat import ChatCompletion, ChatRequest
@@ -33,10 +37,12 @@ _inference = APIRouter(route_class=JsonRoute, responses={"4XX": {"model": ErrorB
 _status = APIRouter()
 
 
-def create_app(registry: Registry) -> FastAPI:
+def create_app(registry: Registry, keys: Sequence[str] = ()) -> FastAPI:
     app = FastAPI(title="logitgate", version=version("logitgate"), redoc_url=None)
     app.state.registry = registry
     app.state.max_body_bytes = MAX_BYTES_WITH_IMAGES if registry.takes_images else MAX_BODY_BYTES
+    if keys:
+        app.add_middleware(RequireKey, keys)
     app.add_middleware(RequestIds)
     app.include_router(_inference)
     app.include_router(_status)
@@ -46,7 +52,11 @@ def create_app(registry: Registry) -> FastAPI:
 
 @_inference.post("/v1/chat/completions", response_model=ChatCompletion)
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
-    name, model = _registry(request).pick(LanguageModel, body.model)
+    name, model = _registry(request).pick_or_relay(LanguageModel, body.model)
+    if isinstance(model, Relay):
+        return await _respond(
+            await model.chat(body), ChatFormat(name, NO_TOKENS, body.logprobs), body
+        )
     shape = ChatFormat(name, model.vocabulary, body.alternatives is not None)
     return await _respond(await chat(model, body), shape, body)
 
@@ -68,7 +78,7 @@ async def rerank_documents(body: RerankRequest, request: Request) -> Response:
 
 @_inference.post("/v1/embeddings", response_model=EmbeddingList)
 async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
-    name, model = _registry(request).pick(Embedder, body.model)
+    name, model = _registry(request).pick_or_relay(Embedder, body.model)
     return _json(await model.embed(name, body))
 
 
@@ -109,7 +119,7 @@ def _registry(request: Request) -> Registry:
 
 async def _respond(reply: Reply, shape: ReplyFormat, body: GenerationRequest) -> Response:
     if body.stream:
-        return EventStream(reply, shape, body.stream_options).response()
+        return await EventStream(reply, shape, body.stream_options).response()
     return _json(shape.whole(await reply.collect(), reply.usage()))
 
 

@@ -31,7 +31,8 @@ async def _respond(request: Request, error: Exception) -> JSONResponse:
     known = as_logitgate_error(error)
     # uvicorn drops the connection after an unexpected exception, so the client mustn't reuse it.
     is_expected = isinstance(error, LogitgateError | RequestValidationError)
-    return JSONResponse(known.body(), known.status, {} if is_expected else {"Connection": "close"})
+    headers = known.headers if is_expected else {"Connection": "close"}
+    return JSONResponse(known.body(), known.status, headers)
 
 
 def handle_errors(app: FastAPI) -> None:

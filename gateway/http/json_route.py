@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from fastapi import Request, Response
@@ -9,8 +10,10 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
 from gateway.http.bodies import read_json
+from schemas.errors import BrokenOffError
 
 _CLIENT_CLOSED_REQUEST = 499
+_RESTARTS = 2
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -36,12 +39,19 @@ class JsonRoute(APIRoute):
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
 
+        async def handle_until_whole(request: Request) -> Response:
+            """Nothing has been sent while a route runs, so it can start over on another replica."""
+            for _ in range(_RESTARTS):
+                with suppress(BrokenOffError):
+                    return await handle(request)
+            return await handle(request)
+
         async def handle_while_connected(request: Request) -> Response:
             try:
                 parsed = _ParsedRequest(request, await read_json(request))
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_CLOSED_REQUEST)
-            work = asyncio.create_task(handle(parsed))
+            work = asyncio.create_task(handle_until_whole(parsed))
             # After the body, the only message left to receive is the disconnect.
             leaving = asyncio.ensure_future(request.receive())
             try:

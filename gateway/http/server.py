@@ -6,6 +6,8 @@ import json
 import logging
 import shlex
 import socket
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
@@ -15,6 +17,8 @@ from gateway.embeddings import Embedder
 from gateway.http.app import create_app
 from gateway.http.listener import Listener
 from gateway.registry import DecisionModel, Registry
+from gateway.relay.service import Relay
+from schemas.errors import OverloadedError, UnavailableError, UpstreamError
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +29,9 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 class Server(uvicorn.Server):
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, keys: Sequence[str] = ()) -> None:
         config = uvicorn.Config(
-            create_app(registry),
+            create_app(registry, keys),
             log_level="warning",
             timeout_graceful_shutdown=SHUTDOWN_SECONDS + _LAST_WORDS_SECONDS,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -41,8 +45,8 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(registry: Registry, listener: Listener) -> None:
-    server = Server(registry)
+def serve(registry: Registry, listener: Listener, keys: Sequence[str]) -> None:
+    server = Server(registry, keys)
     asyncio.run(_probe_readouts(registry))
     # Loading leaves millions of objects, and each full collection over them would stall streams.
     gc.collect()
@@ -50,6 +54,8 @@ def serve(registry: Registry, listener: Listener) -> None:
     listener.listen()
     names = ", ".join(registry.models)
     example = _example(registry, listener.url)
+    if keys:
+        example += ' -H "Authorization: Bearer $KEY"'
     print(f"Ready at {listener.url} with {names}. Try:\n\n  {example}\n", flush=True)
     try:
         server.run([listener.socket])
@@ -60,7 +66,9 @@ def serve(registry: Registry, listener: Listener) -> None:
 async def _probe_readouts(registry: Registry) -> None:
     for name, decider in registry.deciders.items():
         if len(decider.readouts) > 1:
-            logger.info("%s decides by %s", name, await decider.default_readout())
+            # With its upstream down, a model is probed by its first decision.
+            with suppress(UnavailableError, UpstreamError, OverloadedError):
+                logger.info("%s decides by %s", name, await decider.default_readout())
 
 
 def _example(registry: Registry, url: str) -> str:
@@ -73,10 +81,10 @@ def _example(registry: Registry, url: str) -> str:
     elif isinstance(model, Embedder):
         route = "embeddings"
         body |= {"input": "Hello!"}
-    elif not isinstance(model, LanguageModel):
+    elif not isinstance(model, LanguageModel | Relay):
         route = "rerank"
         body |= {"query": "What is the capital of France?", "documents": ["Rome", "Paris"]}
-    elif model.prompter.has_template:
+    elif isinstance(model, Relay) or model.prompter.has_template:
         route = "chat/completions"
         body |= {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}
     else:

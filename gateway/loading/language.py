@@ -1,11 +1,18 @@
 """Language models, and models that were trained for decisions."""
 
+from collections.abc import Callable
+
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from backends.base import LanguageBackend
 from backends.checkpoint import Checkpoint
 from backends.decision_layouts import trained_head
+from backends.local.language import LocalLanguageModel
 from backends.local.loading import LocalLoader
 from backends.local.parity import attempt
+from backends.sandbox import Sandbox
 from backends.vision import VisionProcessor, stock_processor
-from backends.vocabulary import read_vocabulary
+from backends.vocabulary import Vocabulary, read_vocabulary
 from gateway.chat.model import LanguageModel, assemble, default_sampling, stop_tokens
 from gateway.chat.template import read_template, taking_strings
 from gateway.decisions.readouts.head import Head
@@ -19,7 +26,10 @@ from schemas.errors import SetupError
 
 
 def load_chat_model(checkpoint: Checkpoint, options: ModelOptions, loader: LocalLoader) -> Loaded:
-    model = _language_model(checkpoint, options, loader)
+    return with_readouts(_language_model(checkpoint, options, loader))
+
+
+def with_readouts(model: LanguageModel) -> Loaded:
     return model, {"likelihood": Likelihood(model), "letters": Letters(model)}
 
 
@@ -41,21 +51,43 @@ def _language_model(
     tokenizer = tokenizer_for(checkpoint, options)
     if processor := stock_processor(checkpoint, tokenizer):
         tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
-    if isinstance(tokenizer.chat_template, str):
-        tokenizer.chat_template = taking_strings(tokenizer, tokenizer.chat_template)
     vision, samples = None, []
     if processor:
         with attempt("Taking no images"):
-            vision = VisionProcessor(processor, tokenizer.get_chat_template(), checkpoint)
+            template = taking_strings(tokenizer, tokenizer.get_chat_template())
+            vision = VisionProcessor(processor, template, checkpoint)
             samples = vision.samples()
+    return chat_model(
+        tokenizer,
+        checkpoint.generation_config(),
+        checkpoint.vocabulary_size,
+        lambda vocabulary: loader.language_model(checkpoint, vocabulary, options, samples),
+        options,
+        loader.sandbox,
+        vision,
+    )
+
+
+def chat_model(
+    tokenizer: PreTrainedTokenizerBase,
+    generation: GenerationConfig,
+    vocabulary_size: int,
+    start_backend: Callable[[Vocabulary], LanguageBackend],
+    options: ModelOptions,
+    sandbox: Sandbox,
+    vision: VisionProcessor | None = None,
+) -> LanguageModel:
+    """The same for every backend."""
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = taking_strings(tokenizer, tokenizer.chat_template)
     start, end = options.reasoning_start, options.reasoning_end
     if bool(start) != bool(end):
         raise SetupError("reasoning_start and reasoning_end must be set together")
     template = read_template(tokenizer, (start, end) if start and end else None)
-    generation = checkpoint.generation_config()
     stops = stop_tokens(generation, tokenizer, template)
-    vocabulary = read_vocabulary(tokenizer, checkpoint.vocabulary_size, stops)
-    backend = loader.language_model(checkpoint, vocabulary, options, samples)
+    vocabulary = read_vocabulary(tokenizer, vocabulary_size, stops)
+    backend = start_backend(vocabulary)
+    sees = isinstance(backend, LocalLanguageModel) and backend.takes_images
     defaults = default_sampling(generation)
     return assemble(
         backend,
@@ -63,7 +95,7 @@ def _language_model(
         template,
         vocabulary,
         defaults,
-        loader.sandbox,
+        sandbox,
         options,
-        vision if backend.takes_images else None,
+        vision if sees else None,
     )

@@ -1,18 +1,20 @@
-"""Loads every model of a server, and gives each its share of the settings."""
+"""Loads every model of a server."""
 
-from backends.checkpoint import loading, open_checkpoint
+from backends.checkpoint import loading
 from backends.local.loading import LocalLoader
 from gateway.decisions.calibration import read_calibration
 from gateway.decisions.decider import Decider
 from gateway.loading.language import load_chat_model, load_decision_model
+from gateway.loading.plugins import load_plugin
+from gateway.loading.remote import load_remote
 from gateway.loading.retrieval import load_embedder, load_reranker
-from gateway.registry import Model, Registry
+from gateway.loading.sources import Source, open_sources
+from gateway.registry import Loaded, Model, Registry
+from gateway.relay.service import Relay
 from schemas.calibration import Calibration
-from schemas.config import ModelOptions, ModelSettings, Settings
+from schemas.config import ModelOptions, Settings
 from schemas.errors import SetupError
 
-_FOR_EVERY_MODEL = {"device", "dtype", "encoder_chunk_size"}
-_FOR_RETRIEVAL = ("reranker", "embedding model")
 _LOADERS = {
     "language model": load_chat_model,
     "decision model": load_decision_model,
@@ -22,31 +24,21 @@ _LOADERS = {
 
 
 def load_models(settings: Settings, loader: LocalLoader) -> Registry:
-    entries = settings.named_models()
-    # Every name is checked before the first long download.
-    checkpoints = []
-    for entry in entries:
-        with loading(entry.model):
-            checkpoints.append(
-                open_checkpoint(entry.model, as_reranker=entry.as_reranker or settings.as_reranker)
-            )
-    if any(each.encoder_chunk_size for each in (settings, *entries)) and not any(
-        each.kalm for each in checkpoints
-    ):
-        raise SetupError("encoder_chunk_size is only for KaLM's rerankers")
+    sources = open_sources(settings)
     calibrations = list(map(read_calibration, settings.calibration))
-    only_retrieval = all(checkpoint.kind in _FOR_RETRIEVAL for checkpoint in checkpoints)
     models: dict[str, Model] = {}
     deciders: dict[str, Decider] = {}
-    for entry, checkpoint in zip(entries, checkpoints, strict=True):
-        is_language = checkpoint.kind not in _FOR_RETRIEVAL
-        options = _inherit(entry, settings, everything=is_language or only_retrieval)
-        with loading(entry.model):
-            model, readouts = _LOADERS[checkpoint.kind](checkpoint, options, loader)
-            decider = Decider(readouts, checkpoint.fingerprint())
+    standby: dict[str, Relay] = {}
+    for source in sources:
+        options, pool = source.options, source.pool
+        with loading(options.model):
+            (model, readouts), fingerprint = _load(source, loader)
+            decider = Decider(readouts, fingerprint)
             _configure(decider, options, calibrations)
-        models |= dict.fromkeys(entry.names, model)
-        deciders |= dict.fromkeys(entry.names if readouts else (), decider)
+        models |= dict.fromkeys(options.names, model)
+        deciders |= dict.fromkeys(options.names if readouts else (), decider)
+        if pool and pool.kind is None:
+            standby |= dict.fromkeys(options.names, Relay(pool, loader.sandbox))
     fingerprints = {decider.fingerprint for decider in deciders.values()}
     for path, calibration in zip(settings.calibration, calibrations, strict=True):
         if calibration.fingerprint not in fingerprints:
@@ -56,7 +48,19 @@ def load_models(settings: Settings, loader: LocalLoader) -> Registry:
             )
     if settings.decision_model not in (None, *deciders):
         raise SetupError(f"decision_model: {settings.decision_model} can't make decisions")
-    return Registry(models, deciders, settings.decision_model)
+    return Registry(models, deciders, settings.decision_model, standby)
+
+
+def _load(source: Source, loader: LocalLoader) -> tuple[Loaded, str]:
+    """With what a calibration file must match. Where we see no weights, that is the name."""
+    options, checkpoint, pool = source.options, source.checkpoint, source.pool
+    if pool and checkpoint:
+        return load_remote(checkpoint, options, pool, loader.sandbox), f"upstream:{options.model}"
+    if pool:
+        return (Relay(pool, loader.sandbox), {}), ""
+    if checkpoint:
+        return _LOADERS[checkpoint.kind](checkpoint, options, loader), checkpoint.fingerprint()
+    return load_plugin(str(options.backend), options, loader), f"{options.backend}:{options.model}"
 
 
 def _configure(decider: Decider, options: ModelOptions, calibrations: list[Calibration]) -> None:
@@ -70,10 +74,3 @@ def _configure(decider: Decider, options: ModelOptions, calibrations: list[Calib
     if decider.default not in (None, *decider.readouts):
         known = ", ".join(decider.readouts) or "none"
         raise SetupError(f"it has no `{decider.default}` readout. It has: {known}")
-
-
-def _inherit(entry: ModelSettings, settings: Settings, *, everything: bool) -> ModelSettings:
-    """A server-wide tokenizer or length is meant for the language models, if there are any."""
-    shared = set(ModelOptions.model_fields) if everything else _FOR_EVERY_MODEL
-    unset = shared - entry.model_fields_set - {"served_model_name"}
-    return entry.model_copy(update={name: getattr(settings, name) for name in unset})

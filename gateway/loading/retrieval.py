@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from backends.checkpoint import Checkpoint
 from backends.local.loading import LocalLoader
+from backends.remote.loading import RemoteLoader
 from backends.vocabulary import check_tokenizer_fits, read_vocabulary
 from gateway.decisions.readouts.relevance import Relevance
 from gateway.embeddings import Embedder
@@ -26,6 +27,25 @@ def load_reranker(checkpoint: Checkpoint, options: ModelOptions, loader: LocalLo
     tokenizer = _tokenizer(checkpoint, options)
     load = _kalm if checkpoint.kalm else _causal if checkpoint.answers_in_words else _classifier
     model = Reranker(load(checkpoint, tokenizer, options, loader))
+    return model, {"reranker": Relevance(model)}
+
+
+def load_remote_reranker(
+    checkpoint: Checkpoint, options: ModelOptions, loader: RemoteLoader
+) -> Loaded:
+    tokenizer = _tokenizer(checkpoint, options)
+    framer = _framer(checkpoint, tokenizer, options)
+    if checkpoint.answers_in_words:
+        no, yes = _scored_answers(checkpoint, tokenizer)
+        if no is None:
+            raise SetupError("its margin is a bare logit, which no upstream reports")
+        vocabulary = read_vocabulary(tokenizer, checkpoint.vocabulary_size, frozenset())
+        backend = loader.language_model(checkpoint, tokenizer, vocabulary)
+        model = Reranker(Causal(backend, framer, (no, yes)))
+    elif isinstance(framer, PairFramer):
+        model = Reranker(Classifier(loader.cross_encoder(checkpoint, tokenizer), framer))
+    else:
+        raise SetupError("a classifier with a chat template runs only locally")
     return model, {"reranker": Relevance(model)}
 
 
@@ -68,11 +88,7 @@ def _causal(
     loader: LocalLoader,
 ) -> Family:
     framer = _framer(checkpoint, tokenizer, options)
-    answers: tuple[int | None, int]
-    if scorer := checkpoint.chain.find("LogitScore"):
-        answers = scorer.config.get("false_token_id"), scorer.config["true_token_id"]
-    else:
-        answers = _answers(tokenizer)
+    answers = _scored_answers(checkpoint, tokenizer)
     vocabulary = read_vocabulary(tokenizer, checkpoint.vocabulary_size, frozenset())
     return Causal(
         loader.language_model(checkpoint, vocabulary, options, answers=answers), framer, (0, 1)
@@ -123,6 +139,14 @@ def _framer(
     if not framer.shows >= {"query", "document"}:
         raise SetupError("its chat template must show the roles `query` and `document`")
     return framer
+
+
+def _scored_answers(
+    checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase
+) -> tuple[int | None, int]:
+    if scorer := checkpoint.chain.find("LogitScore"):
+        return scorer.config.get("false_token_id"), scorer.config["true_token_id"]
+    return _answers(tokenizer)
 
 
 def _answers(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:

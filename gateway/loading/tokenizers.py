@@ -15,11 +15,11 @@ def tokenizer_for(checkpoint: Checkpoint, options: ModelOptions) -> PreTrainedTo
     else:
         tokenizer = load_tokenizer(checkpoint.folder, is_renamed=checkpoint.is_renamed)
     if options.chat_template:
-        tokenizer.chat_template = _template_text(options.chat_template)
+        tokenizer.chat_template = template_text(options.chat_template)
     return tokenizer
 
 
-def _template_text(path_or_text: str) -> str:
+def template_text(path_or_text: str) -> str:
     if "{{" in path_or_text or "{%" in path_or_text:
         return path_or_text
     try:

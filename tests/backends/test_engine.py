@@ -108,7 +108,7 @@ async def test_a_reply_is_the_same_in_one_call_or_two(loader, runner):
 async def test_a_grammar_with_slow_masks_fails_alone(loader, runner, monkeypatch):
     backend, _ = spied(loader, runner)
     slow = await backend.generate(guided(["ab", "cd"]))
-    monkeypatch.setattr("backends.local.grammar.MASK_OVERDRAFT_SECONDS", -1)
+    monkeypatch.setattr("backends.grammar_mask.MASK_OVERDRAFT_SECONDS", -1)
     free = await backend.generate(Generation([1, 2], 5))
     failed, chunks = await asyncio.gather(drain(slow), drain(free), return_exceptions=True)
     assert "too ambiguous" in str(failed)

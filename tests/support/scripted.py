@@ -21,6 +21,9 @@ class ScriptedBackend:
     async def prepare(self, grammar):
         pass
 
+    async def check(self, generation):
+        pass
+
     async def generate(self, generation):
         self.generations.append(generation)
         return self._play(self.script)

@@ -25,6 +25,7 @@ class Server:
     banner: str = ""
     process: subprocess.Popen | None = None
     runner: HttpServer | None = None
+    registry: Registry | None = None
 
     def post(self, route, **body):
         return self.http.post(f"/v1/{route}", json=body)
@@ -74,14 +75,15 @@ def launched(*arguments):
 @contextmanager
 def serving(models, deciders=None):
     """The app in a thread of this process, so that a test can reach its backends."""
-    server = HttpServer(Registry(models, deciders or {}))
+    registry = models if isinstance(models, Registry) else Registry(models, deciders or {})
+    server = HttpServer(registry)
     with Listener("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener.socket],))
         thread.start()
         try:
             with httpx2.Client(base_url=listener.url, timeout=60) as http:
-                yield Server(listener.url, http, runner=server)
+                yield Server(listener.url, http, runner=server, registry=registry)
         finally:
             server.should_exit = True
             thread.join()

@@ -2,12 +2,9 @@
 
 import time
 from bisect import bisect_left, bisect_right
-from typing import Literal
 
 import numpy as np
-import torch
 import xgrammar
-from torch import Tensor
 
 from backends.vocabulary import Vocabulary
 from schemas.errors import BackendError, InvalidRequestError
@@ -51,12 +48,13 @@ class GrammarMask:
         """Nothing but a stop token can follow, so there is no need to ask the model."""
         return np.array_equal(self._bits, self._index.stop_bits)
 
-    def apply(self, logits: Tensor) -> None:
-        bits = torch.from_numpy(self._bits).to(logits.device)
-        # Its Triton kernel would need a C compiler on the machine.
-        backend: Literal["cpu", "torch_native"] = "cpu" if logits.is_cpu else "torch_native"
-        row = logits.unsqueeze(0)
-        xgrammar.apply_token_bitmask_inplace(row, bits, vocab_size=len(logits), backend=backend)
+    @property
+    def bits(self) -> np.ndarray:
+        """xgrammar's bitmask of the tokens that may come next, shaped (1, words)."""
+        return self._bits
+
+    def allows(self, token: int) -> bool:
+        return bool(self._bits[0, token >> 5] >> (token & 31) & 1)
 
     def accept(self, token: int) -> None:
         if not self._matcher.accept_token(token):
@@ -86,6 +84,19 @@ class GrammarMask:
         if forced:
             self._refresh()
         return forced
+
+    def ending(self) -> list[int] | None:
+        """The rest of the reply, if the grammar leaves only one. It is not accepted."""
+        if self.is_finished:
+            return []
+        if not (text := self._matcher.find_jump_forward_string()):
+            return None
+        ahead, bits = self._matcher.fork(), np.empty_like(self._bits)
+        if not ahead.accept_string(text) or not ahead.is_completed():
+            return None
+        ahead.fill_next_token_bitmask(bits)
+        is_last = np.array_equal(bits, self._index.stop_bits)
+        return self._index.vocabulary.spell(text) if is_last else None
 
     def _refresh(self) -> None:
         start = time.thread_time()

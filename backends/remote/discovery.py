@@ -1,0 +1,58 @@
+"""What an upstream says about itself: which engine it is, and what it calls the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from backends.remote.link import Link, MissingRouteError
+from schemas.config import EngineKind, ModelSettings
+from schemas.errors import SetupError
+
+_KINDS: Mapping[object, EngineKind] = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
+_OLLAMA = "library"
+_NAMES_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Card:
+    kind: EngineKind
+    model: str
+    api_path: str = "/v1"
+    """Where OpenAI's routes are. Some hosted APIs have them under another name."""
+    entry: Mapping[str, Any] = field(default_factory=dict)
+    """The model's, in the upstream's list."""
+
+
+async def discover(link: Link, settings: ModelSettings) -> Card:
+    forced = None if settings.upstream_kind == "auto" else settings.upstream_kind
+    for path in ("/v1", ""):
+        try:
+            entries = (await link.json(f"{path}/models"))["data"] or []
+            entry = _entry(entries, settings)
+        except (MissingRouteError, KeyError, TypeError, ValueError):
+            continue
+        kind = forced or _KINDS.get(entry.get("owned_by"), "openai")
+        return Card(kind, entry["id"], path, entry)
+    if forced == "openai":
+        return Card(forced, settings.upstream_model or settings.model)
+    raise SetupError(
+        "it lists no models at /v1/models; if the URL is right, set upstream_kind to openai"
+    )
+
+
+def _entry(entries: Sequence[Mapping[str, Any]], settings: ModelSettings) -> Mapping[str, Any]:
+    wanted = settings.upstream_model or settings.model
+    # Ollama adds a tag, and Gemini a prefix.
+    spellings = (wanted, f"{wanted}:latest", f"models/{wanted}")
+    named = [each for each in entries if each["id"] in spellings]
+    if not settings.upstream_model:
+        bases = [each for each in entries if not each.get("parent")]  # Others are LoRA adapters.
+        named += [each for each in bases if each.get("root") == wanted]
+        # A server's only model is the one meant, except on Ollama, where it may not be pulled.
+        is_alone = len({each.get("root") or each["id"] for each in bases}) == 1
+        if is_alone and bases[0].get("owned_by") != _OLLAMA:
+            named += bases
+    if named:
+        return named[0]
+    listed = ", ".join(each["id"] for each in entries[:_NAMES_SHOWN]) or "none"
+    raise SetupError(f"it has no model {wanted}; set upstream_model to one of its own: {listed}")

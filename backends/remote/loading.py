@@ -1,0 +1,103 @@
+"""From a checkpoint's small files to a backend on a pool of engines."""
+
+import asyncio
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from transformers import PreTrainedTokenizerBase
+
+from backends.checkpoint import Checkpoint
+from backends.remote.discovery import Card
+from backends.remote.language import RemoteLanguageModel
+from backends.remote.link import KeyRefusedError, Link
+from backends.remote.model import adapter
+from backends.remote.pool import Pool
+from backends.remote.reranking import RemoteClassifier
+from backends.sandbox import Sandbox
+from backends.vocabulary import Vocabulary
+from schemas.config import ModelSettings
+from schemas.errors import InvalidRequestError, SetupError
+
+_SAMPLED_TOKENS = 128
+
+
+def open_pool(settings: ModelSettings) -> Pool:
+    key = None
+    if variable := settings.upstream_key_env:
+        # The name is not repeated: it may be the key itself, given by mistake.
+        if not (key := os.environ.get(variable, "").strip()):
+            raise SetupError("the variable that upstream_key_env names is not set")
+        if not re.fullmatch(r"[!-~]+", key):
+            raise SetupError(f"{variable} has a character that a key can't have")
+    pool = Pool(settings, key)
+    _meet(pool)
+    return pool
+
+
+def _meet(pool: Pool) -> None:
+    """An upstream that is down may come later. One that answers, and is wrong, stops the start."""
+    # On a thread, since a command may load its models from within an event loop.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, pool.meet()).result()
+    for replica in pool.replicas:
+        if isinstance(replica.fault, SetupError | KeyRefusedError):
+            raise SetupError(f"{replica.link.url}: {replica.fault}")
+
+
+class RemoteLoader:
+    def __init__(self, pool: Pool, max_model_len: int | None, sandbox: Sandbox) -> None:
+        self._pool = pool
+        self._limit = max_model_len
+        self._sandbox = sandbox
+
+    def language_model(
+        self, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary
+    ) -> RemoteLanguageModel:
+        expect_model(self._pool, checkpoint, tokenizer, sorted(vocabulary.stop_tokens))
+        length = checkpoint.context_length
+        return RemoteLanguageModel(self._pool, length, self._limit, vocabulary, self._sandbox)
+
+    def cross_encoder(
+        self, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase
+    ) -> RemoteClassifier:
+        if checkpoint.chain.modules or checkpoint.config.num_labels != 1:
+            raise SetupError("only a plain classifier with one label can run on an upstream")
+        expect_model(self._pool, checkpoint, tokenizer)
+        longest = checkpoint.context_length
+        length = min(longest, self._limit or checkpoint.stated_length or longest)
+        return RemoteClassifier(self._pool, length, tokenizer)
+
+
+def expect_model(
+    pool: Pool,
+    checkpoint: Checkpoint,
+    tokenizer: PreTrainedTokenizerBase,
+    stops: Sequence[int] = (),
+) -> None:
+    """Has each engine, whenever it comes up, spell tokens from all over the vocabulary."""
+    pieces = tokenizer.get_vocab().items()
+    words = sorted(token for text, token in pieces if re.fullmatch("[Ġ▁]?[A-Za-z]+", text))
+    sample = [*words[:: max(1, len(words) // _SAMPLED_TOKENS)], *words[-1:], *stops]
+    expected = _letters(str(tokenizer.decode(sample)))
+    reranks = checkpoint.kind == "reranker" and not checkpoint.answers_in_words
+
+    async def verify(link: Link, card: Card) -> None:
+        engine = adapter(link, card)
+        try:
+            spelled = await engine.detokenize(sample)
+        except InvalidRequestError:  # It has no such token.
+            spelled = ""
+        if _letters(spelled) != expected:
+            raise SetupError(f"its {card.model} has another tokenizer than {checkpoint.source}")
+        engine.check_model(checkpoint.config, reranks=reranks)
+
+    pool.verify = verify
+    if pool.kind:
+        _meet(pool)
+
+
+def _letters(text: str) -> str:
+    """Engines differ in the spaces that they put between tokens."""
+    return re.sub(r"[\W_]", "", text)

@@ -1,0 +1,45 @@
+"""The adapter for each kind of engine, and what every model on a pool has."""
+
+from collections.abc import Mapping
+
+from backends.remote.adapter import Adapter
+from backends.remote.discovery import Card
+from backends.remote.link import Link
+from backends.remote.llama_cpp import LlamaCpp
+from backends.remote.pool import Pool
+from backends.remote.sglang import Sglang
+from backends.remote.vllm import Vllm
+from schemas.errors import BrokenOffError
+
+_ADAPTERS: Mapping[str, type[Adapter]] = {"vllm": Vllm, "sglang": Sglang, "llama.cpp": LlamaCpp}
+
+
+def adapter(link: Link, card: Card) -> Adapter:
+    if card.kind not in _ADAPTERS:  # It was down at start. A second try goes to the relay.
+        raise BrokenOffError("The upstream has turned out to take no tokens.")
+    return _ADAPTERS[card.kind](link, card)
+
+
+class RemoteModel:
+    def __init__(self, pool: Pool, own_length: int, limit: int | None) -> None:
+        """`own_length` is the checkpoint's context, which stands until an engine tells its own."""
+        self.pool = pool
+        self._length = own_length
+        self._limit = limit
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        return [adapter(each.link, each.card) for each in self.pool.replicas if each.card]
+
+    @property
+    def context_length(self) -> int:
+        if self.pool.kind in _ADAPTERS:
+            lengths = filter(None, (each.context_length for each in self.adapters))
+            self._length = min(lengths, default=self._length)
+        return min(self._length, self._limit or self._length)
+
+    async def is_healthy(self) -> bool:
+        return await self.pool.is_healthy()
+
+    def close(self) -> None:
+        self.pool.close()
