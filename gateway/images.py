@@ -13,6 +13,8 @@ from schemas.errors import InvalidRequestError, TooLargeError, first_line, requi
 MAX_IMAGES = 8
 MAX_IMAGE_BYTES = 8 * 2**20
 MAX_PIXELS = 25_000_000
+# Many processors scale the shorter side up to their size, which makes gigabytes of a sliver.
+MAX_ASPECT_RATIO = 200
 # Pillow has many more readers, and some of them start other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _LOW_DETAIL = (512, 512)
@@ -50,12 +52,11 @@ def decode(picture: Picture) -> Image.Image:
         data = base64.b64decode("".join(picture.base64.split()), validate=True)
         require_at_most(MAX_IMAGE_BYTES, len(data), f"bytes in `{param}`", param)
         with Image.open(BytesIO(data), formats=_FORMATS) as image:
-            pixels = image.width * image.height
-            require_at_most(MAX_PIXELS, pixels, f"pixels in `{param}`", param)
+            _check_size(image.width, image.height, param)
             if picture.detail == "low":
                 image.thumbnail(_LOW_DETAIL)
             return _opaque(ImageOps.exif_transpose(image))
-    except TooLargeError:
+    except InvalidRequestError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         message = f"`{param}` has many times the limit of {MAX_PIXELS} pixels."
@@ -66,6 +67,16 @@ def decode(picture: Picture) -> Image.Image:
     except Exception as error:  # A damaged file can make a decoder raise anything.
         message = f"`{param}` can't be read as a base64 image: {first_line(error)}"
         raise InvalidRequestError(message, param=param) from error
+
+
+def _check_size(width: int, height: int, param: str) -> None:
+    require_at_most(MAX_PIXELS, width * height, f"pixels in `{param}`", param)
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise InvalidRequestError(
+            f"`{param}` is {width} by {height} pixels, but its aspect ratio may be at most "
+            f"{MAX_ASPECT_RATIO}.",
+            param=param,
+        )
 
 
 def _opaque(image: Image.Image) -> Image.Image:

@@ -195,6 +195,14 @@ def opened(data, **options):
     return decode(Picture(base64.encodebytes(data).decode(), "image", **options))
 
 
+@pytest.mark.parametrize("turn", [1, -1], ids=["tall", "wide"])
+def test_a_sliver_never_reaches_a_processor(turn):
+    assert opened(encoded(Image.new("1", (2, 400)[::turn]))).size == (2, 400)[::turn]
+    for size in ((2, 401), (1, 200_000)):
+        with pytest.raises(InvalidRequestError, match=r"^`image` is .* aspect ratio .* 200"):
+            opened(encoded(Image.new("1", size[::turn])))
+
+
 def test_images_are_read_as_a_person_sees_them():
     turned = Image.Exif()
     turned[0x0112] = 6
