@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from backends.base import Branch
@@ -11,7 +12,7 @@ from backends.vision import Prompt
 from backends.vocabulary import shared_length
 from gateway.chat.model import LanguageModel
 from gateway.decisions.readouts.base import Reading, Situation
-from gateway.decisions.thinking import think
+from gateway.decisions.thinking import can_think, think
 from gateway.tasks import gather
 from schemas.errors import ContextLengthError
 
@@ -56,8 +57,12 @@ class Asker:
         self._joint = joint
         self._system = [{"role": "system", "content": system}] if system else []
 
+    @cached_property
+    def can_think(self) -> bool:
+        return can_think(self._model)
+
     def thinks(self, situation: Situation) -> bool:
-        return situation.budget != 0 and self._model.reasoning is not None
+        return situation.budget != 0 and self.can_think
 
     def check_state(self, situation: Situation) -> None:
         self._model.prompter.check_characters([situation.text], "state")
