@@ -11,6 +11,12 @@ from schemas.wire import Wire
 Temperatures = dict[QuestionKind, Annotated[float, Field(ge=1e-3, le=1e3)]]
 
 
+class Fit(Wire):
+    after_thinking: StrictBool
+    """Whether the examples thought. A thought puts the logits on quite another scale."""
+    readouts: dict[ReadoutName, Temperatures]
+
+
 class Calibration(Wire):
     format_version: Literal[1]
     model: str
@@ -18,7 +24,7 @@ class Calibration(Wire):
     fingerprint: str
     readout: ReadoutName
     """The one that did best, which becomes the model's default."""
-    temperatures: dict[ReadoutName, Temperatures]
+    temperatures: Fit
 
 
 class Example(SystemOneRequest):

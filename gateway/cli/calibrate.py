@@ -13,7 +13,7 @@ from tqdm.asyncio import tqdm
 from gateway.cli.files import STANDARD_STREAM, Rows, blaming, reading, writing
 from gateway.cli.settings import add_model_flags, loaded, read_settings
 from gateway.tasks import in_order
-from schemas.calibration import Calibration
+from schemas.calibration import Calibration, Fit
 from schemas.config import DEFAULT_MODELS
 from schemas.decisions import ReadoutName
 from schemas.errors import SetupError
@@ -59,18 +59,24 @@ def run(options: argparse.Namespace) -> None:
         writing(options.output) as output,
         writing(diagram) as picture,
     ):
+        _refuse_mixed_thinking(rows)
         held = hold_out([example.state for _, example in rows], options.held_out)
         with loaded(settings) as registry:
             decider = next(iter(registry.deciders.values()))
             names = list(decider.readouts) if settings.readout == "auto" else [settings.readout]
             trials = [asyncio.run(_try(decider, name, rows, held)) for name in names]
         best = min(trials, key=lambda trial: trial.fitted_loss)
+        _, example = next(iter(rows))
+        fit = Fit(
+            after_thinking=decider.thinks(example.inquiry, best.readout),
+            readouts={trial.readout: trial.temperatures for trial in trials},
+        )
         calibration = Calibration(
             format_version=1,
             model=options.model,
             fingerprint=decider.fingerprint,
             readout=best.readout,
-            temperatures={trial.readout: trial.temperatures for trial in trials},
+            temperatures=fit,
         )
         output.write(calibration.model_dump_json(indent=2).encode() + b"\n")
         title = f"{options.model}\n{best.readout}, on {len(best.held_out)} held-out answers"
@@ -80,6 +86,17 @@ def run(options: argparse.Namespace) -> None:
     print(
         "Use it with: logitgate serve", shlex.join([options.model, "--calibration", options.output])
     )
+
+
+def _refuse_mixed_thinking(rows: Rows["Labelled"]) -> None:
+    first_places: dict[bool, str] = {}
+    for place, example in rows:
+        first_places.setdefault(example.inquiry.budget != 0, place)
+        if len(first_places) > 1:
+            raise SetupError(
+                f"{place}: `reasoning_budget` must be set on every example or on none, since one "
+                f"temperature can't fit both kinds. {first_places[False]} has none."
+            )
 
 
 async def _try(

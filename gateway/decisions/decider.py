@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gateway.chat.choices import softmax
@@ -13,7 +13,7 @@ from gateway.decisions.questions import Inquiry, Question
 from gateway.decisions.readouts.base import Reading, Readout, Situation, Usage
 from gateway.decisions.readouts.letters import Letters
 from gateway.images import Picture, decode, refuse_pictures
-from schemas.calibration import Temperatures
+from schemas.calibration import Fit
 from schemas.decisions import ReadoutName
 from schemas.errors import (
     ContextLengthError,
@@ -34,7 +34,7 @@ class Decider:
     """Of the model's weights."""
     default: ReadoutName | None = None
     """None until the model has been probed."""
-    temperatures: Mapping[ReadoutName, Temperatures] = field(default_factory=dict)
+    temperatures: Fit | None = None
 
     async def default_readout(self) -> ReadoutName:
         if self.default is None:
@@ -46,12 +46,16 @@ class Decider:
     async def decide(self, inquiry: Inquiry, asked: ReadoutName | Literal["auto"]) -> Decision:
         name = await self.default_readout() if asked == "auto" else asked
         readings, usage = await self.read(inquiry, name)
-        temperatures = self.temperatures.get(name, {})
+        fit, has_thought = self.temperatures, self.thinks(inquiry, name)
+        temperatures = fit.readouts.get(name, {}) if fit and fit.after_thinking == has_thought else {}
         answers = [
             _answer(question, reading, temperatures.get(question.kind, 1))
             for question, reading in zip(inquiry.questions, readings, strict=True)
         ]
         return Decision(name, answers, usage)
+
+    def thinks(self, inquiry: Inquiry, name: ReadoutName) -> bool:
+        return inquiry.budget != 0 and self.readouts[name].can_think
 
     async def read(self, inquiry: Inquiry, name: ReadoutName) -> tuple[list[Reading], Usage]:
         """Each question's logits before any fitted temperature."""

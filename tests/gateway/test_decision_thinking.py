@@ -1,5 +1,7 @@
 """Decisions on a stand-in model that says what a test tells it to."""
 
+import copy
+import math
 import re
 
 import pytest
@@ -10,6 +12,7 @@ from gateway.decisions.probe import _CASES
 from gateway.decisions.questions import Inquiry, Option, Question
 from gateway.decisions.readouts.letters import Letters
 from gateway.decisions.readouts.likelihood import Likelihood
+from schemas.calibration import Fit
 from tests.support.puppet import Puppet
 from tests.support.scripted import ScriptedBackend, language_model
 
@@ -41,18 +44,18 @@ def watching(puppet, monkeypatch):
 @pytest.mark.parametrize(
     ("readout", "answer"), [("likelihood", 'Answer: "blue"'), ("letters", "A")]
 )
-@pytest.mark.parametrize(
-    ("template", "opening"), [("qwen3", "<think>\n"), ("deepseek_r1_distill", "")]
-)
+@pytest.mark.parametrize("template", ["qwen3", "deepseek_r1_distill"])
 async def test_a_budget_thinks_before_deciding(
-    loader, tokenizer, monkeypatch, readout, answer, template, opening
+    loader, tokenizer, monkeypatch, readout, answer, template
 ):
+    """Only the second template opens the thought, and the model never does."""
     puppet = Puppet(loader, tokenizer, template)
-    puppet.runner.script, puppet.runner.then = opening + "Hmm, well. " * 100, answer
+    puppet.runner.script, puppet.runner.then = "Hmm, well. " * 100, answer
     contexts = watching(puppet, monkeypatch)
     decision = await decider_of(puppet.model).decide(Inquiry("Sky", [COLOUR], budget=20), readout)
     (context,), (decided,) = contexts, decision.answers
     assert re.search(r"blue.*red.*<think>\s*Hmm, well.*</think>", context, re.DOTALL)
+    assert context.count("<think>") == 1
     assert (decided.best, decided.thought[:10]) == (1, "Hmm, well.")
     assert 20 <= decision.usage.reasoning_tokens <= 22
 
@@ -86,6 +89,46 @@ class Reader(ScriptedBackend):
         right = self._right(text)
         codes = map(self._tokenizer.decode, branch.continuations)
         return [[(f"\n{code}. {right}\n" in text) + self._bias * (code == "A")] for code in codes]
+
+
+class Thinker(Reader):
+    """Has a thought of one token, whatever it is asked."""
+
+    def __init__(self, tokenizer, template_end):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template += template_end
+        super().__init__(tokenizer, lambda _: "red", bias=0)
+        self.script, self.generations = [100], []
+        self.decider = decider_of(language_model(tokenizer, self))
+
+
+async def test_a_template_that_always_closes_the_thought_is_read_as_with_no_budget(tokenizer):
+    decider = Thinker(tokenizer, "<think></think>").decider
+    plain, budgeted = [
+        await decider.decide(Inquiry("Sky", [COLOUR], budget=budget), "likelihood")
+        for budget in (0, 20)
+    ]
+    assert budgeted == plain
+
+
+@pytest.mark.parametrize(
+    ("template_end", "after_thinking", "budget", "margin"),
+    [
+        ("<think>", False, 0, 0.25),
+        ("<think>", False, 1, 1),
+        ("<think>", True, 0, 1),
+        ("<think>", True, 1, 0.25),
+        ("", False, 1, 0.25),
+    ],
+)
+async def test_a_temperature_applies_only_to_what_it_was_fitted_on(
+    tokenizer, template_end, after_thinking, budget, margin
+):
+    decider = Thinker(tokenizer, template_end).decider
+    decider.temperatures = Fit(after_thinking=after_thinking, readouts={"letters": {"choice": 4}})
+    decision = await decider.decide(Inquiry("Sky", [COLOUR], budget=budget), "letters")
+    red, blue = decision.answers[0].probabilities
+    assert math.log(red / blue) == pytest.approx(margin)
 
 
 def from_the_probe(text):

@@ -44,6 +44,9 @@ class Readout(Protocol):
     def takes_images(self) -> bool: ...
 
     @property
+    def can_think(self) -> bool: ...
+
+    @property
     def is_trained(self) -> bool:
         """A trained readout gets the options in the caller's order, as it did in training."""
 

@@ -18,6 +18,7 @@ _SIDES = ("No / false", "Yes / true")
 
 
 class Head:
+    can_think = False
     is_trained = True
 
     def __init__(self, model: LanguageModel, head: TrainedHead) -> None:

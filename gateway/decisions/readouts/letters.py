@@ -24,6 +24,10 @@ class Letters:
         self.takes_images = model.prompter.takes_images
         self._asker = Asker(model)
 
+    @property
+    def can_think(self) -> bool:
+        return self._asker.can_think
+
     @cached_property
     def _codes(self) -> list[tuple[str, list[int]]]:
         """Past Z, pairs of letters that are one token: no code then starts with another."""

@@ -30,6 +30,10 @@ class Likelihood:
         self._writer = Writer(self._asker)
         self._priors = Priors(self._asker)
 
+    @property
+    def can_think(self) -> bool:
+        return self._asker.can_think
+
     async def read(self, situation: Situation, questions: Sequence[Question]) -> list[Reading]:
         if self._asker.thinks(situation):
             listings = await asyncio.to_thread(list, map(self._writer.listing, questions))

@@ -11,6 +11,7 @@ from schemas.errors import ContextLengthError
 
 
 class Pipeline:
+    can_think = False
     is_trained = True
 
     def __init__(

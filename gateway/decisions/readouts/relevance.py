@@ -10,6 +10,7 @@ from schemas.rerank import RerankRequest
 
 class Relevance:
     takes_images = False
+    can_think = False
     is_trained = False
 
     def __init__(self, model: Reranker) -> None:
