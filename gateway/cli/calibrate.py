@@ -3,19 +3,20 @@
 import argparse
 import asyncio
 import shlex
+import sys
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tqdm.asyncio import tqdm
 
-from gateway.cli.files import STANDARD_STREAM, Rows, blaming, reading, writing
+from gateway.cli.files import STANDARD_STREAM, Rows, blaming, is_stream, reading, writing
 from gateway.cli.settings import add_model_flags, loaded, read_settings
 from gateway.tasks import in_order
 from schemas.calibration import Calibration, Fit
 from schemas.config import DEFAULT_MODELS
-from schemas.decisions import ReadoutName
+from schemas.decisions import DecisionOptions, ReadoutName
 from schemas.errors import SetupError
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODELS[0], help="a hub id or a folder (default: %(default)s)")
     add("--input-jsonl", default=STANDARD_STREAM, metavar="FILE", help="default: standard input")
-    add("--output", default="calibration.json", metavar="FILE", help="default: %(default)s")
+    add("--output", default="calibration.json", metavar="FILE", help="or - (default: %(default)s)")
     add(
         "--diagram", metavar="FILE", help="a .png, .svg or .pdf (default: a .png beside the output)"
     )
@@ -51,20 +52,22 @@ def run(options: argparse.Namespace) -> None:
 
     settings = read_settings(vars(options) | {"models": [options.model]})
     settings = settings.model_copy(update={"calibration": []})
-    diagram = options.diagram or options.output.removesuffix(".json") + ".png"
-    if (image_format := Path(diagram).suffix[1:].lower()) not in _DIAGRAM_FORMATS:
+    is_file = not is_stream(options.output)
+    diagram = options.diagram or (options.output.removesuffix(".json") + ".png" if is_file else "")
+    image_format = Path(diagram).suffix[1:].lower()
+    if diagram and image_format not in _DIAGRAM_FORMATS:
         raise SetupError(f"--diagram: {diagram} must end in .png, .svg or .pdf")
     with (
         reading(options.input_jsonl, Labelled.read) as rows,
         writing(options.output) as output,
-        writing(diagram) as picture,
+        writing(diagram) if diagram else nullcontext() as picture,
     ):
         _refuse_mixed_thinking(rows)
         held = hold_out([example.state for _, example in rows], options.held_out)
         with loaded(settings) as registry:
-            decider = next(iter(registry.deciders.values()))
+            _, decider = registry.pick_decider(DecisionOptions())
             names = list(decider.readouts) if settings.readout == "auto" else [settings.readout]
-            trials = [asyncio.run(_try(decider, name, rows, held)) for name in names]
+            trials = asyncio.run(_try_each(decider, names, rows, held))
         best = min(trials, key=lambda trial: trial.fitted_loss)
         _, example = next(iter(rows))
         fit = Fit(
@@ -79,13 +82,16 @@ def run(options: argparse.Namespace) -> None:
             temperatures=fit,
         )
         output.write(calibration.model_dump_json(indent=2).encode() + b"\n")
-        title = f"{options.model}\n{best.readout}, on {len(best.held_out)} held-out answers"
-        draw(picture, image_format, title, *best.before_and_after())
-    _print_table(trials)
-    print(f"\nThe best fit is {best.readout}; its reliability diagram is {diagram}.")
-    print(
-        "Use it with: logitgate serve", shlex.join([options.model, "--calibration", options.output])
-    )
+        if picture:
+            title = f"{options.model}\n{best.readout}, on {len(best.held_out)} held-out answers"
+            draw(picture, image_format, title, *best.before_and_after())
+    with redirect_stdout(sys.stdout if is_file else sys.stderr):
+        _print_table(trials)
+        print(f"\nThe best fit is {best.readout}.")
+        if diagram:
+            print(f"Its reliability diagram is {diagram}.")
+        arguments = [options.model, "--calibration", options.output if is_file else "FILE"]
+        print("Use it with: logitgate serve", shlex.join(arguments))
 
 
 def _refuse_mixed_thinking(rows: Rows["Labelled"]) -> None:
@@ -97,6 +103,21 @@ def _refuse_mixed_thinking(rows: Rows["Labelled"]) -> None:
                 f"{place}: `reasoning_budget` must be set on every example or on none, since one "
                 f"temperature can't fit both kinds. {first_places[False]} has none."
             )
+
+
+async def _try_each(
+    decider: "Decider", names: list[ReadoutName], rows: Rows["Labelled"], held: list[bool]
+) -> list["Trial"]:
+    """Readouts are compared on the same examples, so one that refuses any is left out whole."""
+    trials: list[Trial] = []
+    for name in names:
+        try:
+            trials.append(await _try(decider, name, rows, held))
+        except SetupError as error:
+            if not trials and name == names[-1]:
+                raise
+            print(f"Leaving out {name}: {error}", file=sys.stderr)
+    return trials
 
 
 async def _try(
@@ -112,7 +133,8 @@ async def _try(
         return [(asked.kind, Outcome(each.logits, label)) for asked, each, label in results]
 
     async with aclosing(in_order((read(*row) for row in rows), _AT_ONCE)) as results:
-        examples = [each async for each in tqdm(results, name, rows.count, unit="example")]
+        with tqdm(results, name, rows.count, unit="example") as progress:
+            examples = [each async for each in progress]
     sides = (
         [
             pair

@@ -13,7 +13,8 @@ from gateway.cli.files import STANDARD_STREAM, Rows, reading, writing
 from gateway.cli.settings import add_decision_flags, add_model_flags, loaded, read_settings
 from gateway.tasks import in_order
 from schemas.config import DEFAULT_MODELS
-from schemas.errors import InvalidRequestError, SetupError
+from schemas.decisions import DecisionOptions
+from schemas.errors import LogitgateError, SetupError
 from schemas.openai_decisions import DecisionRequest
 from schemas.systemone import SystemOneRequest
 
@@ -40,11 +41,9 @@ def run(options: argparse.Namespace) -> None:
         writing(options.output_jsonl) as output,
         loaded(settings) as registry,
     ):
-        refused = asyncio.run(_answer(registry, rows, output))
-    if refused:
-        raise SetupError(
-            f"{refused} of {rows.count} requests were refused; their rows have `error`"
-        )
+        failed = asyncio.run(_answer(registry, rows, output))
+    if failed:
+        raise SetupError(f"{failed} of {rows.count} requests failed; their rows have `error`")
 
 
 def _read_row(row: Any) -> tuple[dict[str, Any], "Request"]:
@@ -57,24 +56,24 @@ def _read_row(row: Any) -> tuple[dict[str, Any], "Request"]:
 async def _answer(
     registry: "Registry", rows: Rows[tuple[dict[str, Any], "Request"]], output: IO[bytes]
 ) -> int:
-    """Returns how many rows were refused. One that doesn't fit mustn't lose hours of others."""
+    """Returns how many rows failed. One of those mustn't lose hours of others."""
     from gateway.decisions.dialects import answer
 
-    name, decider = next(iter(registry.deciders.items()))
+    name, decider = registry.pick_decider(DecisionOptions())
     await decider.default_readout()
 
     async def reply(place: str, tag: dict[str, Any], request: "Request") -> dict[str, Any]:
         try:
             return {**tag, **await answer(decider, name, request)}
-        except InvalidRequestError as error:
+        except LogitgateError as error:
             tqdm.write(f"{place}: {error}", sys.stderr)
             return {**tag, **error.body()}
 
-    refused = 0
+    failed = 0
     async with aclosing(in_order((reply(place, *row) for place, row in rows), _AT_ONCE)) as replies:
         with tqdm(total=rows.count, unit="request") as progress:
             async for each in replies:
-                refused += "error" in each
+                failed += "error" in each
                 output.write(to_json(each) + b"\n")
                 progress.update()
-    return refused
+    return failed

@@ -64,6 +64,13 @@ def reading(path: str, read: Callable[[Any], Row]) -> Iterator[Rows[Row]]:
         yield Rows(file, "<stdin>" if is_standard else path, read)
 
 
+def is_stream(path: str) -> bool:
+    """Standard output, a device or a pipe: it can't be replaced, and nothing lies beside it."""
+    target = Path(path).expanduser()
+    with _explaining(path):
+        return path == STANDARD_STREAM or (target.exists() and not target.is_file())
+
+
 @contextmanager
 def writing(path: str) -> Iterator[IO[bytes]]:
     """A file is touched only once the block has succeeded, but a wrong path fails at once."""
@@ -73,7 +80,7 @@ def writing(path: str) -> Iterator[IO[bytes]]:
         return
     target = Path(path).expanduser()
     with _explaining(path), ExitStack() as files:
-        if target.exists() and not target.is_file():  # Such as /dev/stdout, or a pipe.
+        if is_stream(path):
             yield files.enter_context(target.open("wb"))
             return
         target = target.resolve()

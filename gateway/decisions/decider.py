@@ -47,7 +47,9 @@ class Decider:
         name = await self.default_readout() if asked == "auto" else asked
         readings, usage = await self.read(inquiry, name)
         fit, has_thought = self.temperatures, self.thinks(inquiry, name)
-        temperatures = fit.readouts.get(name, {}) if fit and fit.after_thinking == has_thought else {}
+        temperatures = (
+            fit.readouts.get(name, {}) if fit and fit.after_thinking == has_thought else {}
+        )
         answers = [
             _answer(question, reading, temperatures.get(question.kind, 1))
             for question, reading in zip(inquiry.questions, readings, strict=True)

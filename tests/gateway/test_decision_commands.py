@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from gateway.cli.main import main
 from gateway.decisions.calibration import Outcome, fit_temperature, measure
+from gateway.decisions.decider import Decider
 from gateway.decisions.trials import hold_out
-from schemas.errors import SetupError
+from schemas.errors import BackendError, SetupError
 from tests.support.commands import failure, write_rows
 from tests.support.decisions import QUESTIONS, STATE, decide, load, save_chat_model, shares
 
@@ -69,6 +70,22 @@ def test_a_bad_row_is_named_before_any_model_loads(tmp_path, capsys, line, cause
     assert cause in message
 
 
+def test_a_row_that_the_backend_fails_on_loses_no_other(folder, tmp_path, monkeypatch, capsys):
+    read = Decider.read
+
+    async def failing(self, inquiry, name):
+        if inquiry.state == "bad":
+            raise BackendError("The forward pass failed.")
+        return await read(self, inquiry, name)
+
+    monkeypatch.setattr(Decider, "read", failing)
+    rows = [{"state": state, "questions": QUESTIONS} for state in ("bad", "good")]
+    source = write_rows(tmp_path / "in.jsonl", rows)
+    assert main(["decide", "--model", folder, "--input-jsonl", source]) == 1
+    bad, good = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (bad["error"]["type"], list(good["answers"])) == ("server_error", list(QUESTIONS))
+
+
 def test_a_failed_run_leaves_the_output_as_it_was(tmp_path, capsys):
     source = write_rows(tmp_path / "in.jsonl", [{"state": "", "questions": QUESTIONS}])
     (target := tmp_path / "out.jsonl").write_text("earlier")
@@ -95,13 +112,50 @@ async def test_calibrate_writes_a_file_that_serve_applies(loader, folder, tmp_pa
     fitted = shares(reply["answers"])
     before, after = (math.log(each["mood", "0"] / each["mood", "1"]) for each in (raw, fitted))
     assert reply["readout"] == readout
-    assert after == pytest.approx(before / fit["temperatures"][readout]["score"], rel=1e-2)
+    assert after == pytest.approx(before / fit["temperatures"]["readouts"][readout]["score"], rel=1e-2)
 
     tuned = AutoModelForCausalLM.from_pretrained(save_chat_model(tmp_path / "tuned"))
     torch.nn.init.normal_(tuned.model.layers[1].self_attn.v_proj.weight)
     tuned.save_pretrained(tmp_path / "tuned")
     with pytest.raises(SetupError, match="made for other weights"):
         load(loader, str(tmp_path / "tuned"), calibration=[str(path)])
+
+
+def calibrating(model, tmp_path, question, label, **fields):
+    """The command, for ten examples with one question."""
+    shared = {"questions": {"q": question}, "labels": {"q": label}} | fields
+    rows = [{"state": f"Ticket {number}"} | shared for number in range(10)]
+    return ["calibrate", "--model", model, "--input-jsonl", write_rows(tmp_path / "in", rows)]
+
+
+def test_calibrate_drops_a_readout_that_cannot_take_an_example(folder, tmp_path, capsys):
+    question = {"type": "choice", "criteria": dict.fromkeys(map(str, range(30)))}
+    path = tmp_path / "fit.json"
+    command = [*calibrating(folder, tmp_path, question, "7"), "--output", str(path)]
+    assert main(command) == 0
+    assert re.search(r"Leaving out letters: .*in:1: .* letter codes", capsys.readouterr().err)
+    assert list(json.loads(path.read_text())["temperatures"]["readouts"]) == ["likelihood"]
+    assert "letter codes" in failure(capsys, *command, "--readout", "letters")
+    hopeless = [example(number) | {"images": ["data:;base64,"]} for number in range(10)]
+    write_rows(tmp_path / "in", hopeless)
+    assert "takes only text" in failure(capsys, *command)
+
+
+@pytest.mark.parametrize(
+    ("template", "budget", "thought"),
+    [("qwen3", 1, True), ("qwen3", 0, False), (None, 1, False)],
+)
+def test_calibrate_to_standard_output_says_whether_the_examples_thought(
+    tmp_path, monkeypatch, capsys, template, budget, thought
+):
+    model = save_chat_model(tmp_path / "model", template=template)
+    command = calibrating(model, tmp_path, QUESTIONS["refund"], True, reasoning_budget=budget)
+    monkeypatch.chdir(tmp_path)
+    assert main([*command, "--output", "-", "--readout", "likelihood"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["temperatures"]["after_thinking"] is thought
+    assert "accuracy" in err
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["in", "model"]
 
 
 @pytest.mark.parametrize(
@@ -121,6 +175,8 @@ def test_unreadable_calibrations(loader, folder, tmp_path, text, cause):
         ([example(0, mood=3)], "0, 1, 2"),
         ([example(0, other=True)], "not among the questions"),
         ([example(0)] * 20, "10 different states"),
+        ([example(0), example(1) | {"reasoning_budget": 5}], ":2: `reasoning_budget`"),
+        ([example(0) | {"reasoning_budget": -1}, example(1)], ":2: `reasoning_budget`"),
     ],
 )
 def test_bad_examples(tmp_path, capsys, rows, cause):
