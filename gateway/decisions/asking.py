@@ -65,7 +65,7 @@ class Asker:
         return situation.budget != 0 and self.can_think
 
     def check_state(self, situation: Situation) -> None:
-        self._model.prompter.check_characters([situation.text], "state")
+        self._model.prompter.check_characters([situation.text], situation.param)
 
     def spell(self, text: str) -> list[int]:
         """Text within a reply. A tokenizer that normalises it gives the nearest that it has."""
@@ -109,7 +109,7 @@ class Asker:
         """Renders each query after a short stand-in, and swaps the state's tokens in."""
         stand_in = replace(_STAND_IN, budget=situation.budget)
         # The joint keeps a query's text from changing how the state's end is tokenised.
-        real, short = (self._render(each, "", "state") for each in (situation, stand_in))
+        real, short = (self._render(each, "", situation.param) for each in (situation, stand_in))
         after = shared_length([real.tokens[::-1], short.tokens[::-1]])
         head = replace(real, tokens=real.tokens[: len(real.tokens) - after])
         lead = short.tokens[: len(short.tokens) - after]
@@ -119,8 +119,9 @@ class Asker:
             if tokens[: len(lead)] == lead:
                 rendered.append(_Rendered(query, head, tokens[len(lead) :]))
             else:
-                rendered.append(_Rendered(query, self._render(situation, query.text, "state"), []))
-            self._check_room(rendered[-1])
+                whole = self._render(situation, query.text, situation.param)
+                rendered.append(_Rendered(query, whole, []))
+            self._check_room(rendered[-1], situation.param)
         return rendered
 
     def _render(self, situation: Situation, text: str, param: str) -> Prompt:
@@ -130,13 +131,13 @@ class Asker:
         messages: list[dict[str, Any]] = [*self._system, {"role": "user", "content": content}]
         return self._model.prompter.own(messages, param, thinks=self.thinks(situation))
 
-    def _check_room(self, rendered: _Rendered) -> None:
+    def _check_room(self, rendered: _Rendered, state_param: str) -> None:
         reasoning, limit = self._model.reasoning, self._model.backend.context_length
         needed = len(rendered) + rendered.query.reply_length
         needed += reasoning.forced_tokens + 1 if reasoning else 0
         if needed > limit:
-            param = rendered.query.param
-            cause = f"the state and `{param}` need {needed} tokens, which is {needed - limit} over"
+            param, excess = rendered.query.param, needed - limit
+            cause = f"the {state_param} and `{param}` need {needed} tokens, which is {excess} over"
             raise ContextLengthError(cause, limit, param=param)
 
 

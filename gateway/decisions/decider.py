@@ -73,7 +73,8 @@ class Decider:
         except ContextLengthError as error:
             raise DecisionLengthError(error.cause, error.limit, param=error.param) from error
         except DeviceMemoryError as error:
-            raise TooLargeError(f"{error} Send a shorter state or fewer images.") from error
+            message = f"{error} Send a shorter {inquiry.param} or fewer images."
+            raise TooLargeError(message) from error
 
 
 def _check_size(questions: Sequence[Question]) -> None:
@@ -92,7 +93,7 @@ async def _read(readout: Readout, inquiry: Inquiry) -> tuple[list[Reading], Usag
         refuse_pictures(pictures)
     images = {picture: await asyncio.to_thread(decode, picture) for picture in pictures}
 
-    situation = Situation(inquiry.state, (), inquiry.budget, inquiry.cache_scope)
+    situation = Situation(inquiry.state, (), inquiry.budget, inquiry.cache_scope, inquiry.param)
     readings: dict[int, Reading] = {}
     for group, places in groups.items():
         given = [inquiry.questions[at] for at in places]

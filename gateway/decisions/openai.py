@@ -27,7 +27,7 @@ def read_request(request: DecisionRequest) -> Inquiry:
     check_count([*shared, *(each for one in questions for each in one.pictures)], "input")
     key, salt = request.prompt_cache_key, request.cache_salt
     scope = as_text([salt, key]) if key else salt
-    return Inquiry(state, questions, tuple(shared), request.reasoning_budget, scope)
+    return Inquiry(state, questions, tuple(shared), request.reasoning_budget, scope, "input")
 
 
 def _transcript(items: Sequence[InputItem], pictures: list[Picture]) -> str:

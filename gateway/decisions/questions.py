@@ -45,6 +45,8 @@ class Inquiry:
     budget: int = 0
     """Tokens of thought for each question; -1 is no cap."""
     cache_scope: str = ""
+    param: str = "state"
+    """The field that the state came in."""
 
 
 def listed_options(question: Question) -> list[str]:

@@ -24,6 +24,8 @@ class Situation:
     images: Sequence[Image.Image] = ()
     budget: int = 0
     cache_scope: str = ""
+    param: str = "state"
+    """What an error calls the state."""
     usage: Usage = field(default_factory=Usage)
     """A readout adds to it."""
 

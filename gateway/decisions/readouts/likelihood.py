@@ -43,7 +43,7 @@ class Likelihood:
         queries = [query for each in wordings for query in (each.query, each.control) if query]
         readings = iter(await self._asker.ask(situation, queries))
         empty = [(state, each.query) for each in wordings for state in each.empty_states]
-        priors = iter(await self._priors.logprobs(empty, situation.cache_scope))
+        priors = iter(await self._priors.logprobs(empty, situation))
 
         def evidence(wording: Wording) -> list[tuple[int, float]]:
             logprobs = next(readings).logits

@@ -23,7 +23,8 @@ class Pipeline:
     async def read(self, situation: Situation, questions: Sequence[Question]) -> list[Reading]:
         limit, text = self._backend.context_length, situation.text
         if len(text) > limit * MAX_CHARACTERS_PER_TOKEN:
-            raise ContextLengthError(f"the state has {len(text)} characters", limit, param="state")
+            cause = f"the {situation.param} has {len(text)} characters"
+            raise ContextLengthError(cause, limit, param=situation.param)
         shared: dict[str, Any] = {"state": situation.state}
         if situation.images:
             # The library shows an image only where the state's text mentions it.

@@ -19,8 +19,11 @@ class Priors:
         self._asker = asker
         self._kept: LRUCache[bytes, float] = LRUCache(_KEPT_OPTIONS)
 
-    async def logprobs(self, asked: Sequence[tuple[str, Query]], scope: str) -> list[list[float]]:
+    async def logprobs(
+        self, asked: Sequence[tuple[str, Query]], situation: Situation
+    ) -> list[list[float]]:
         """Those of each query's continuations, under the state beside it."""
+        scope = situation.cache_scope
         keys = await asyncio.to_thread(list, (_keys(scope, *each) for each in asked))
         known = {key: self._kept[key] for own in keys for key in own if key in self._kept}
         lacking: defaultdict[str, list[tuple[Query, list[bytes]]]] = defaultdict(list)
@@ -30,7 +33,8 @@ class Priors:
                 lacking[state].append((replace(query, continuations=[*new.values()]), [*new]))
         for state, work in lacking.items():
             queries, new_keys = zip(*work, strict=True)
-            readings = await self._asker.ask(Situation(state, cache_scope=scope), queries)
+            empty = Situation(state, cache_scope=scope, param=situation.param)
+            readings = await self._asker.ask(empty, queries)
             for own, reading in zip(new_keys, readings, strict=True):
                 known.update(zip(own, reading.logits, strict=True))
         self._kept.update(known)

@@ -24,11 +24,11 @@ class Relevance:
         param, options = question.param, [str(each).replace("_", " ") for each in question.options]
         if question.kind != "noul" or all(options):
             query = f"{state} {question.instructions}".strip()
-            return await self._margins(situation, query, options, ("state", param))
+            return await self._margins(situation, query, options, (situation.param, param))
 
         async def answers(query: str) -> float:
             return (
-                (await self._margins(situation, query, [state], (param, "state")))[0]
+                (await self._margins(situation, query, [state], (param, situation.param)))[0]
                 if query
                 else 0
             )
