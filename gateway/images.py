@@ -9,12 +9,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from schemas.chat import ImageDetail
 from schemas.errors import InvalidRequestError, TooLargeError, first_line, require_at_most
+from schemas.images import MAX_ASPECT_RATIO, MAX_IMAGE_BYTES, MAX_IMAGES, MAX_PIXELS
 
-MAX_IMAGES = 8
-MAX_IMAGE_BYTES = 8 * 2**20
-MAX_PIXELS = 25_000_000
-# Many processors scale the shorter side up to their size, which makes gigabytes of a sliver.
-MAX_ASPECT_RATIO = 200
 # Pillow has many more readers, and some of them start other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _LOW_DETAIL = (512, 512)

@@ -13,7 +13,10 @@ from schemas.decisions import (
     ReadoutName,
     Reasoned,
 )
+from schemas.errors import require_at_most
 from schemas.wire import Tagged, Wire, at_most, field_error
+
+MAX_PARTS = 10_000
 
 _OPTIONS = at_most(MAX_OPTIONS, "options in a question")
 
@@ -36,7 +39,7 @@ class InputPart(Tagged):
     detail: ImageDetail = "auto"
 
 
-Parts = Annotated[list[InputPart], Field(max_length=MAX_MESSAGES)] | str
+Parts = list[InputPart] | str
 
 
 class InputItem(Tagged):
@@ -103,6 +106,23 @@ class DecisionRequest(DecisionOptions):
     ]
     prompt_cache_key: str = Field("", max_length=1024)
     """Partitions the cache, as `cache_salt` does."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_parts(cls, data: Any) -> Any:
+        """Before any is validated, which is what takes the time."""
+        holders = _items([data], "input", "questions")
+        in_input = len(_items(holders, "content", "output"))
+        total = in_input + len(_items(holders, "instructions"))
+        param = "input" if 2 * in_input > total else "questions"
+        require_at_most(MAX_PARTS, total, "parts in the input and the instructions", param)
+        return data
+
+
+def _items(objects: list[Any], *fields: str) -> list[Any]:
+    """The items of those fields that are lists, in JSON that is not yet checked."""
+    values = (each.get(field) for each in objects if isinstance(each, dict) for field in fields)
+    return [item for value in values if isinstance(value, list) for item in value]
 
 
 class OptionProbability(TypedDict):

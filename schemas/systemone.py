@@ -13,9 +13,11 @@ from schemas.decisions import (
     ReadoutName,
     Reasoned,
 )
+from schemas.images import MAX_IMAGES
 from schemas.wire import Wire, at_most, field_error
 
 Content = str | dict[str, Any] | list[Any]
+Placeholder = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class SystemOneQuestion(Wire):
@@ -57,7 +59,7 @@ class SystemOneRequest(DecisionOptions):
     ]
     images: list[str] = []
     """Data URLs."""
-    assets: dict[Annotated[str, Field(min_length=1, max_length=256)], Asset] = {}
+    assets: Annotated[dict[Placeholder, Asset], at_most(MAX_IMAGES, "images", "assets")] = {}
     """Images, by the placeholder that stands for each in the state or in instructions."""
 
 

@@ -8,8 +8,8 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
-from pydantic_core import ErrorDetails, PydanticCustomError, from_json
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, model_validator
+from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, from_json, to_json
 
 from schemas.errors import InvalidRequestError, require_at_most
 
@@ -28,9 +28,14 @@ class Unsupported:
 def parse_json(data: bytes, subject: str) -> Any:
     """Unlike the standard parser, this one bounds nesting and refuses lone surrogates."""
     try:
-        return from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        value = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise InvalidRequestError(f"{subject} is not valid JSON in UTF-8: {error}") from error
+    # The parser reads 1e999 as infinity. Writing the value out finds that far faster than a walk.
+    written = to_json(value, inf_nan_mode="constants")
+    if b"Infinity" in written and written != to_json(value, inf_nan_mode="null"):
+        raise InvalidRequestError(f"{subject} has a number that is too large for a 64-bit float.")
+    return value
 
 
 def at_most(limit: int, things: str, param: str = "questions") -> BeforeValidator:
@@ -88,6 +93,17 @@ def _names_union_member(step: int | str) -> bool:
     return isinstance(step, str) and (step in _UNION_MEMBERS or "[" in step)
 
 
+def _fail_fast(schema: Any) -> None:
+    """Lists and objects stop at their first bad item: an error for each would take seconds."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "set", "frozenset", "dict"):
+            schema["fail_fast"] = True
+        _fail_fast(list(schema.values()))
+    elif isinstance(schema, list | tuple):
+        for part in schema:
+            _fail_fast(part)
+
+
 class Wire(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -98,6 +114,14 @@ class Wire(BaseModel):
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other servers' names for our fields."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /
+    ) -> CoreSchema:
+        schema = handler(source)
+        _fail_fast(handler.resolve_ref_schema(schema))
+        return schema
 
     @classmethod
     @cache

@@ -13,8 +13,9 @@ from fastapi import Request
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from gateway.images import MAX_IMAGES
+from gateway.http.value_limits import MAX_VALUES, check_values
 from schemas.errors import InvalidRequestError, TooLargeError, first_line
+from schemas.images import MAX_IMAGES
 from schemas.wire import parse_json
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -27,7 +28,7 @@ async def read_json(request: Request) -> Any:
     if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
         body = await asyncio.to_thread(_decompress, body, encoding, limit)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return parse_json(body, "The body")
+        return await _parse(body, "The body")
 
     async def stream() -> AsyncGenerator[bytes, None]:
         yield body
@@ -44,6 +45,12 @@ async def read_json(request: Request) -> Any:
         return await _with_assets(form)
     finally:
         await form.close()
+
+
+async def _parse(data: bytes, subject: str) -> Any:
+    if len(data) > MAX_VALUES:  # No value is shorter than a byte.
+        await asyncio.to_thread(check_values, data)
+    return parse_json(data, subject)
 
 
 async def _receive(request: Request, limit: int) -> bytes:
@@ -77,13 +84,14 @@ def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
 
 async def _with_assets(form: FormData) -> Any:
     """The part named `request`, in which each asset's `part` becomes that part's data."""
-    parts = {
-        name: part.encode() if isinstance(part, str) else await part.read()
-        for name, part in form.multi_items()
-    }
+    parts: dict[str, bytes] = {}
+    for key, part in form.multi_items():
+        if key in parts:
+            raise InvalidRequestError(f"Two parts are named `{key[:64]}`.")
+        parts[key] = part.encode() if isinstance(part, str) else await part.read()
     if "request" not in parts:
         raise InvalidRequestError("A multipart body needs its JSON in a part named `request`.")
-    body = parse_json(parts.pop("request"), "The part `request`")
+    body = await _parse(parts.pop("request"), "The part `request`")
     assets = body.get("assets") if isinstance(body, dict) else None
     for asset in assets.values() if isinstance(assets, dict) else ():
         if isinstance(asset, dict) and isinstance(name := asset.get("part"), str):

@@ -112,7 +112,8 @@ async def test_calibrate_writes_a_file_that_serve_applies(loader, folder, tmp_pa
     fitted = shares(reply["answers"])
     before, after = (math.log(each["mood", "0"] / each["mood", "1"]) for each in (raw, fitted))
     assert reply["readout"] == readout
-    assert after == pytest.approx(before / fit["temperatures"]["readouts"][readout]["score"], rel=1e-2)
+    temperatures = fit["temperatures"]["readouts"][readout]
+    assert after == pytest.approx(before / temperatures["score"], rel=1e-2)
 
     tuned = AutoModelForCausalLM.from_pretrained(save_chat_model(tmp_path / "tuned"))
     torch.nn.init.normal_(tuned.model.layers[1].self_attn.v_proj.weight)

@@ -237,6 +237,17 @@ def test_openai_refusals(server, question, param):
     )
 
 
+@pytest.mark.parametrize("model", [SMOLLM, MINILM])
+@pytest.mark.parametrize(
+    "question", [{"type": "predicate"}, {"type": "choice", "choices": [{"value": "a"}]}]
+)
+def test_openai_errors_call_the_state_input(server, model, question):
+    questions = [{"instructions": "Well?"} | question]
+    response = server.post("decisions", model=model, input="word " * 300_000, questions=questions)
+    assert (response.status_code, "state" in response.text) == (413, False), response.text
+    assert "input" in response.text
+
+
 @pytest.mark.parametrize(
     ("encoding", "compress"), [("gzip", gzip.compress), ("zstd", zstandard.compress)]
 )
@@ -253,11 +264,16 @@ def test_compressed_bodies_are_bounded(server, encoding, compress):
 
 @pytest.mark.parametrize(
     ("assets", "files", "cause"),
-    [({"x": {"part": "lost"}}, {}, "is missing"), ({}, {"stray": b"1"}, "No asset claims")],
+    [
+        ({"x": {"part": "lost"}}, [], "is missing"),
+        ({}, [("stray", b"1")], "No asset claims"),
+        ({"x": {"part": "p"}}, [("p", b"1"), ("p", b"2")], "Two parts are named `p`"),
+        ({}, [("request", b"{}")], "Two parts are named `request`"),
+    ],
 )
 def test_multipart_refusals(server, assets, files, cause):
     body = json.dumps({"state": "x", "questions": QUESTIONS, "assets": assets})
-    response = server.http.post("/v1/systemone", files={"request": (None, body)} | files)
+    response = server.http.post("/v1/systemone", files=[("request", (None, body)), *files])
     assert (response.status_code, cause in response.text) == (400, True)
 
 

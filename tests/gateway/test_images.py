@@ -12,9 +12,10 @@ from backends.checkpoint import load_tokenizer, open_checkpoint
 from backends.local.runners.flat import FlatRunner
 from backends.vision import stock_processor
 from gateway.chat.service import chat
-from gateway.images import MAX_IMAGES, Picture, decode
+from gateway.images import Picture, decode
 from schemas.chat import ChatRequest
 from schemas.errors import InvalidRequestError, TooLargeError
+from schemas.images import MAX_IMAGES
 from tests.support.decisions import QUESTIONS, decide, load, shares
 from tests.support.servers import serving, user
 from tests.support.vision import data_url, encoded, noise, save_vision

@@ -116,6 +116,7 @@ def test_completion_refusals(server, fields, param):
         b'{"prompt": "\\ud800"}',
         b'{"prompt": "a", "temperature": NaN}',
         b'{"prompt": "a", "temperature": 1e999}',
+        b'{"prompt": "a", "metadata": {"a": [-1e999]}}',
     ],
     ids=lambda body: repr(body[:40]),
 )
@@ -128,6 +129,14 @@ def test_limits_and_unknown_routes_use_the_same_shape(server):
     assert refusal(huge, 413)["code"] == "request_too_large"
     assert "/v1/nothing" in refusal(server.http.get("/v1/nothing"), 404)["message"]
     assert "GET" in refusal(server.http.get("/v1/completions"), 405)["message"]
+
+
+@pytest.mark.parametrize("value", [b"[]", b"0", b'""', b'"\\\\"'])
+@pytest.mark.parametrize("is_multipart", [False, True])
+def test_a_body_of_tiny_values_is_refused_unparsed(server, value, is_multipart):
+    unfinished = b'{"state": [' + (value + b",") * 600_000
+    sent = {"files": {"request": unfinished}} if is_multipart else {"content": unfinished}
+    assert "JSON values" in refusal(server.http.post("/v1/systemone", **sent), 413)["message"]
 
 
 def test_what_clients_add_without_meaning_anything_is_accepted(server):
