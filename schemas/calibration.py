@@ -1,8 +1,8 @@
 """The file that `logitgate calibrate` writes, and the examples that it reads."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictBool, StrictInt, StrictStr
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, field_validator
 
 from schemas.decisions import QuestionKind, ReadoutName
 from schemas.systemone import SystemOneRequest
@@ -28,5 +28,17 @@ class Calibration(Wire):
 
 
 class Example(SystemOneRequest):
-    labels: dict[str, StrictBool | StrictInt | StrictStr] = Field(min_length=1)
+    labels: dict[str, StrictBool | StrictInt | StrictFloat | StrictStr] = Field(min_length=1)
     """By question: an option's name, a level's number, or true or false."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _as_tables_export_them(cls, labels: Any) -> Any:
+        """A column with gaps has null for each, and turns its whole numbers into floats."""
+        if not isinstance(labels, dict):
+            return labels
+        return {
+            key: int(label) if isinstance(label, float) and label.is_integer() else label
+            for key, label in labels.items()
+            if label is not None
+        }

@@ -32,8 +32,17 @@ class Rows(Generic[Row]):
         for number, line in enumerate(self._file, 1):
             if line.removeprefix(codecs.BOM_UTF8).strip():
                 with blaming(place := f"{self._name}:{number}"):
-                    row = self._read(parse_json(line.rstrip(), "the line"))
+                    row = self._read(_parse(line))
                 yield place, row
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return parse_json(line.rstrip(), "the line")
+    except InvalidRequestError as error:
+        # The parser sees one line at a time, so its own line number would mislead.
+        reason = str(error).replace("line 1 column", "column").rstrip(".")
+        raise InvalidRequestError(f"{reason}. Each line must be one whole JSON object.") from error
 
 
 @contextmanager

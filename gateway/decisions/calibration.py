@@ -82,7 +82,8 @@ def fit_temperature(outcomes: Sequence[Outcome]) -> float:
 def read_calibration(path: str) -> Calibration:
     try:
         fields = parse_json(Path(path).expanduser().read_bytes(), "it")
-        if isinstance(fields, dict) and (version := fields.get("format_version", 1)) != 1:
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if isinstance(version, int) and version > 1:
             raise SetupError(f"{path}: format_version {version} needs a later logitgate")
         return Calibration.model_validate(fields)
     except OSError as error:

@@ -47,7 +47,7 @@ class Labelled:
         return hash((as_text(self.inquiry.state), *pictures))
 
 
-def _index(key: str, question: SystemOneQuestion, label: bool | int | str) -> int:
+def _index(key: str, question: SystemOneQuestion, label: bool | float | str) -> int:
     names = {
         "choice": list(question.criteria),
         "score": [str(level) for level in range(len(question.criteria))],

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from gateway.cli.main import main
 from gateway.decisions.calibration import Outcome, fit_temperature, measure
 from gateway.decisions.decider import Decider
-from gateway.decisions.trials import hold_out
+from gateway.decisions.trials import Labelled, hold_out
 from schemas.errors import BackendError, SetupError
 from tests.support.commands import failure, write_rows
 from tests.support.decisions import QUESTIONS, STATE, decide, load, save_chat_model, shares
@@ -59,7 +59,12 @@ def test_decide_answers_both_formats_in_order(folder, monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("{oops", "not valid JSON"), ("[]", "the row"), ('{"state": ""}', "`questions`")],
+    [
+        ("{oops", "not valid JSON"),
+        ("[", "at column 1. Each line must"),
+        ("[]", "the row"),
+        ('{"state": ""}', "`questions`"),
+    ],
 )
 def test_a_bad_row_is_named_before_any_model_loads(tmp_path, capsys, line, cause):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
@@ -161,7 +166,12 @@ def test_calibrate_to_standard_output_says_whether_the_examples_thought(
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [('{"format_version": 2}', "later logitgate"), ("{}", "not a calibration"), ("", "JSON")],
+    [
+        ('{"format_version": 2}', "later logitgate"),
+        ('{"format_version": "1"}', "not a calibration"),
+        ("{}", "not a calibration"),
+        ("", "JSON"),
+    ],
 )
 def test_unreadable_calibrations(loader, folder, tmp_path, text, cause):
     (tmp_path / "fit.json").write_text(text)
@@ -174,6 +184,7 @@ def test_unreadable_calibrations(loader, folder, tmp_path, text, cause):
     [
         ([example(0, team="Billing")], ":1: `labels.team` is 'Billing'"),
         ([example(0, mood=3)], "0, 1, 2"),
+        ([example(0, mood=1.5)], "0, 1, 2"),
         ([example(0, other=True)], "not among the questions"),
         ([example(0)] * 20, "10 different states"),
         ([example(0), example(1) | {"reasoning_budget": 5}], ":2: `reasoning_budget`"),
@@ -188,6 +199,12 @@ def test_bad_examples(tmp_path, capsys, rows, cause):
         str(tmp_path / "fit.json"),
     )
     assert cause in failure(capsys, "calibrate", "--model", str(tmp_path), *files)
+
+
+def test_labels_from_a_table_with_gaps():
+    labelled = Labelled.read(example(0, team=None, mood=2.0))
+    kinds = [question.kind for question in labelled.inquiry.questions]
+    assert (kinds, labelled.labels) == (["noul", "score"], [1, 2])
 
 
 async def test_a_setting_picks_the_readout_and_a_request_overrides_it(loader, folder):
