@@ -32,8 +32,17 @@ class Rows(Generic[Row]):
         for number, line in enumerate(self._file, 1):
             if line.removeprefix(codecs.BOM_UTF8).strip():
                 with blaming(place := f"{self._name}:{number}"):
-                    row = self._read(parse_json(line.rstrip(), "the line"))
+                    row = self._read(_parse(line))
                 yield place, row
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return parse_json(line.rstrip(), "the line")
+    except InvalidRequestError as error:
+        # The parser sees one line at a time, so its own line number would mislead.
+        reason = str(error).replace("line 1 column", "column").rstrip(".")
+        raise InvalidRequestError(f"{reason}. Each line must be one whole JSON object.") from error
 
 
 @contextmanager
@@ -64,6 +73,13 @@ def reading(path: str, read: Callable[[Any], Row]) -> Iterator[Rows[Row]]:
         yield Rows(file, "<stdin>" if is_standard else path, read)
 
 
+def is_stream(path: str) -> bool:
+    """Standard output, a device or a pipe: it can't be replaced, and nothing lies beside it."""
+    target = Path(path).expanduser()
+    with _explaining(path):
+        return path == STANDARD_STREAM or (target.exists() and not target.is_file())
+
+
 @contextmanager
 def writing(path: str) -> Iterator[IO[bytes]]:
     """A file is touched only once the block has succeeded, but a wrong path fails at once."""
@@ -73,7 +89,7 @@ def writing(path: str) -> Iterator[IO[bytes]]:
         return
     target = Path(path).expanduser()
     with _explaining(path), ExitStack() as files:
-        if target.exists() and not target.is_file():  # Such as /dev/stdout, or a pipe.
+        if is_stream(path):
             yield files.enter_context(target.open("wb"))
             return
         target = target.resolve()

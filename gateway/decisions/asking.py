@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from backends.base import Branch
@@ -11,7 +12,7 @@ from backends.vision import Prompt
 from backends.vocabulary import shared_length
 from gateway.chat.model import LanguageModel
 from gateway.decisions.readouts.base import Reading, Situation
-from gateway.decisions.thinking import think
+from gateway.decisions.thinking import can_think, think
 from gateway.tasks import gather
 from schemas.errors import ContextLengthError
 
@@ -56,11 +57,15 @@ class Asker:
         self._joint = joint
         self._system = [{"role": "system", "content": system}] if system else []
 
+    @cached_property
+    def can_think(self) -> bool:
+        return can_think(self._model)
+
     def thinks(self, situation: Situation) -> bool:
-        return situation.budget != 0 and self._model.reasoning is not None
+        return situation.budget != 0 and self.can_think
 
     def check_state(self, situation: Situation) -> None:
-        self._model.prompter.check_characters([situation.text], "state")
+        self._model.prompter.check_characters([situation.text], situation.param)
 
     def spell(self, text: str) -> list[int]:
         """Text within a reply. A tokenizer that normalises it gives the nearest that it has."""
@@ -104,7 +109,7 @@ class Asker:
         """Renders each query after a short stand-in, and swaps the state's tokens in."""
         stand_in = replace(_STAND_IN, budget=situation.budget)
         # The joint keeps a query's text from changing how the state's end is tokenised.
-        real, short = (self._render(each, "", "state") for each in (situation, stand_in))
+        real, short = (self._render(each, "", situation.param) for each in (situation, stand_in))
         after = shared_length([real.tokens[::-1], short.tokens[::-1]])
         head = replace(real, tokens=real.tokens[: len(real.tokens) - after])
         lead = short.tokens[: len(short.tokens) - after]
@@ -114,8 +119,9 @@ class Asker:
             if tokens[: len(lead)] == lead:
                 rendered.append(_Rendered(query, head, tokens[len(lead) :]))
             else:
-                rendered.append(_Rendered(query, self._render(situation, query.text, "state"), []))
-            self._check_room(rendered[-1])
+                whole = self._render(situation, query.text, situation.param)
+                rendered.append(_Rendered(query, whole, []))
+            self._check_room(rendered[-1], situation.param)
         return rendered
 
     def _render(self, situation: Situation, text: str, param: str) -> Prompt:
@@ -125,13 +131,13 @@ class Asker:
         messages: list[dict[str, Any]] = [*self._system, {"role": "user", "content": content}]
         return self._model.prompter.own(messages, param, thinks=self.thinks(situation))
 
-    def _check_room(self, rendered: _Rendered) -> None:
+    def _check_room(self, rendered: _Rendered, state_param: str) -> None:
         reasoning, limit = self._model.reasoning, self._model.backend.context_length
         needed = len(rendered) + rendered.query.reply_length
         needed += reasoning.forced_tokens + 1 if reasoning else 0
         if needed > limit:
-            param = rendered.query.param
-            cause = f"the state and `{param}` need {needed} tokens, which is {needed - limit} over"
+            param, excess = rendered.query.param, needed - limit
+            cause = f"the {state_param} and `{param}` need {needed} tokens, which is {excess} over"
             raise ContextLengthError(cause, limit, param=param)
 
 

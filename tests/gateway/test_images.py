@@ -12,9 +12,10 @@ from backends.checkpoint import load_tokenizer, open_checkpoint
 from backends.local.runners.flat import FlatRunner
 from backends.vision import stock_processor
 from gateway.chat.service import chat
-from gateway.images import MAX_IMAGES, Picture, decode
+from gateway.images import Picture, decode
 from schemas.chat import ChatRequest
 from schemas.errors import InvalidRequestError, TooLargeError
+from schemas.images import MAX_IMAGES
 from tests.support.decisions import QUESTIONS, decide, load, shares
 from tests.support.servers import serving, user
 from tests.support.vision import data_url, encoded, noise, save_vision
@@ -193,6 +194,14 @@ def test_a_url_is_never_fetched(served):
 
 def opened(data, **options):
     return decode(Picture(base64.encodebytes(data).decode(), "image", **options))
+
+
+@pytest.mark.parametrize("turn", [1, -1], ids=["tall", "wide"])
+def test_a_sliver_never_reaches_a_processor(turn):
+    assert opened(encoded(Image.new("1", (2, 400)[::turn]))).size == (2, 400)[::turn]
+    for size in ((2, 401), (1, 200_000)):
+        with pytest.raises(InvalidRequestError, match=r"^`image` is .* aspect ratio .* 200"):
+            opened(encoded(Image.new("1", size[::turn])))
 
 
 def test_images_are_read_as_a_person_sees_them():

@@ -24,6 +24,8 @@ class Situation:
     images: Sequence[Image.Image] = ()
     budget: int = 0
     cache_scope: str = ""
+    param: str = "state"
+    """What an error calls the state."""
     usage: Usage = field(default_factory=Usage)
     """A readout adds to it."""
 
@@ -42,6 +44,9 @@ class Reading:
 class Readout(Protocol):
     @property
     def takes_images(self) -> bool: ...
+
+    @property
+    def can_think(self) -> bool: ...
 
     @property
     def is_trained(self) -> bool:

@@ -30,6 +30,10 @@ class Likelihood:
         self._writer = Writer(self._asker)
         self._priors = Priors(self._asker)
 
+    @property
+    def can_think(self) -> bool:
+        return self._asker.can_think
+
     async def read(self, situation: Situation, questions: Sequence[Question]) -> list[Reading]:
         if self._asker.thinks(situation):
             listings = await asyncio.to_thread(list, map(self._writer.listing, questions))
@@ -39,7 +43,7 @@ class Likelihood:
         queries = [query for each in wordings for query in (each.query, each.control) if query]
         readings = iter(await self._asker.ask(situation, queries))
         empty = [(state, each.query) for each in wordings for state in each.empty_states]
-        priors = iter(await self._priors.logprobs(empty, situation.cache_scope))
+        priors = iter(await self._priors.logprobs(empty, situation))
 
         def evidence(wording: Wording) -> list[tuple[int, float]]:
             logprobs = next(readings).logits
