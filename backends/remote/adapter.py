@@ -30,6 +30,8 @@ class Adapter(ABC):
 
     link: Link
     card: Card
+    vocabulary: Vocabulary
+    """Empty for a classifier."""
 
     @property
     def context_length(self) -> int | None:
@@ -49,7 +51,7 @@ class Adapter(ABC):
     async def detokenize(self, tokens: Sequence[int]) -> str: ...
 
     @abstractmethod
-    def generate(self, generation: Generation, vocabulary: Vocabulary) -> TokenStream:
+    def generate(self, generation: Generation) -> TokenStream:
         """It may run past a stop token. If it ends with `stop` before one, it is called again."""
 
     @abstractmethod

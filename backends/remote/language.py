@@ -60,8 +60,8 @@ class RemoteLanguageModel(RemoteModel):
         way = route(opening, first.cache_scope, first.sampling.seed)
 
         def call(link: Link, card: Card) -> TokenStream:
-            engine = adapter(link, card)
-            return engine.generate(follower.rest(engine.context_length), self._vocabulary)
+            engine = adapter(link, card, self._vocabulary)
+            return engine.generate(follower.rest(engine.context_length))
 
         if chunk := follower.determined():
             yield chunk
@@ -82,8 +82,11 @@ class RemoteLanguageModel(RemoteModel):
         if not branches:
             return []
         salt = _salt(cache_scope)
-        way = route(branches[0].context, salt)
-        return await self.pool.call(lambda *one: score_branches(adapter(*one), branches, salt), way)
+
+        async def ask(link: Link, card: Card) -> list[BranchScores]:
+            return await score_branches(adapter(link, card, self._vocabulary), branches, salt)
+
+        return await self.pool.call(ask, route(branches[0].context, salt))
 
 
 def _salt(scope: str) -> str:

@@ -71,7 +71,7 @@ class LlamaCpp(Adapter):
             raise SetupError(f"its model has only {size} tokens")
         return str((await self.link.json("/detokenize", {"tokens": tokens}))["content"])
 
-    async def generate(self, generation: Generation, vocabulary: Vocabulary) -> TokenStream:
+    async def generate(self, generation: Generation) -> TokenStream:
         asked = generation
         if generation.min_tokens:  # It has no such field, so those tokens are a call of their own.
             bans = generation.banned_tokens | generation.stop_tokens
@@ -89,7 +89,9 @@ class LlamaCpp(Adapter):
                         is_over = is_cut and asked.max_tokens == generation.max_tokens
                         last = Chunk(tokens, cached, "length" if is_over else "stop")
                         break
-                    for token in _unsent(event, event["tokens_predicted"] - count - 1, vocabulary):
+                    for token in _unsent(
+                        event, event["tokens_predicted"] - count - 1, self.vocabulary
+                    ):
                         tokens.append(await self._describe(context, token, generation.alternatives))
                         context.append(token)
                     tokens.append(_token(event, generation.alternatives))
@@ -126,11 +128,13 @@ class LlamaCpp(Adapter):
         for listed in _LIST_LENGTHS:
             if not (missing := [token for token in wanted if token not in logprobs]):
                 break
-            reply = await self._force(prompt, missing[0], listed if missing[1:] else alternatives)
+            # It reports nothing, or fails, when it writes a part of a character.
+            spell = self.vocabulary.decode
+            forced = next((token for token in missing if "\ufffd" not in spell([token])), 0)
+            reply = await self._force(
+                prompt, forced, alternatives if missing == [forced] else listed
+            )
             cached.append(reply["timings"]["cache_n"])
-            # Nothing at all is reported with a token that ends in mid-character.
-            if "completion_probabilities" not in reply:
-                reply = await self._force(prompt, 0, listed)
             (entry,) = reply["completion_probabilities"]
             logprobs |= {each["id"]: each["logprob"] for each in (entry, *entry["top_logprobs"])}
         return NextTokens(logprobs, cached[0])

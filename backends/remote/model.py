@@ -9,15 +9,16 @@ from backends.remote.llama_cpp import LlamaCpp
 from backends.remote.pool import Pool
 from backends.remote.sglang import Sglang
 from backends.remote.vllm import Vllm
+from backends.vocabulary import NO_TOKENS, Vocabulary
 from schemas.errors import BrokenOffError
 
 _ADAPTERS: Mapping[str, type[Adapter]] = {"vllm": Vllm, "sglang": Sglang, "llama.cpp": LlamaCpp}
 
 
-def adapter(link: Link, card: Card) -> Adapter:
+def adapter(link: Link, card: Card, vocabulary: Vocabulary = NO_TOKENS) -> Adapter:
     if card.kind not in _ADAPTERS:  # It was down at start. A second try goes to the relay.
         raise BrokenOffError("The upstream has turned out to take no tokens.")
-    return _ADAPTERS[card.kind](link, card)
+    return _ADAPTERS[card.kind](link, card, vocabulary)
 
 
 class RemoteModel:

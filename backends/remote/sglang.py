@@ -17,7 +17,6 @@ from backends.remote.adapter import (
     require_whole_prompt,
     seed_of,
 )
-from backends.vocabulary import Vocabulary
 from schemas.errors import SetupError
 
 # It takes prompts only up to this many tokens short of the model's context.
@@ -62,7 +61,7 @@ class Sglang(Adapter):
         body = {"model": self.card.model, "tokens": tokens, "skip_special_tokens": False}
         return str((await self.link.json("/v1/detokenize", body))["text"])
 
-    async def generate(self, generation: Generation, vocabulary: Vocabulary) -> TokenStream:
+    async def generate(self, generation: Generation) -> TokenStream:
         count = 0
         body = _body(generation) | {"stream": True}
         last = None

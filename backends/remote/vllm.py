@@ -17,7 +17,6 @@ from backends.remote.adapter import (
     require_whole_prompt,
     seed_of,
 )
-from backends.vocabulary import Vocabulary
 from schemas.errors import InvalidRequestError
 
 # vLLM's own limits.
@@ -44,7 +43,7 @@ class Vllm(Adapter):
         reply = await self.link.json("/detokenize", {"model": self.card.model, "tokens": tokens})
         return str(reply["prompt"])
 
-    async def generate(self, generation: Generation, vocabulary: Vocabulary) -> TokenStream:
+    async def generate(self, generation: Generation) -> TokenStream:
         try:
             async with aclosing(self._generate(generation)) as chunks:
                 async for chunk in chunks:

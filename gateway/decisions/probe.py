@@ -1,7 +1,5 @@
 """Tells whether a model can answer with the letter of an option. Small ones can't."""
 
-import uuid
-
 from gateway.decisions.questions import Option, Question
 from gateway.decisions.readouts.base import Situation
 from gateway.decisions.readouts.letters import Letters
@@ -52,16 +50,14 @@ _ALLOWED_MISTAKES = 3
 
 async def reads_letters(letters: Letters) -> bool:
     """Stops at the first mistake too many, which makes it quick where it fails."""
-    mistakes, scope = 0, uuid.uuid4().hex
+    mistakes = 0
     for number, (state, listed) in enumerate(_CASES):
         right, *names = listed.split(", ")
         place = (number * 5 + 3) % (len(names) + 1)  # Every letter is right equally often.
         names.insert(place, right)
         question = Question("choice", _QUESTION, list(map(Option, names)), "probe")
         try:
-            (reading,) = await letters.read_rotated(
-                Situation(state, cache_scope=scope), [question], 1
-            )
+            (reading,) = await letters.read_rotated(Situation(state), [question], 1)
         except InvalidRequestError:  # Its context is too short, or its template too strict.
             return False
         mistakes += reading.logits.index(max(reading.logits)) != place

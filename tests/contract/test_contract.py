@@ -109,6 +109,11 @@ def test_a_guided_choice_comes_back_byte_for_byte(chat, options):
     assert complete(chat, guided_choice=options, max_tokens=20)["text"] in options
 
 
+def test_a_reply_that_is_cut_inside_a_character_ends_before_it(chat):
+    reply = complete(chat, guided_regex="🦩[ab]", max_tokens=2)
+    assert (reply["text"], reply["finish_reason"]) == ("", "length")
+
+
 def test_a_choice_ends_as_soon_as_it_is_determined(chat):
     options = [f"{start} and {'so on and ' * 60}so forth" for start in (" king", " girl")]
     reply = complete(chat, guided_choice=options, max_tokens=300)

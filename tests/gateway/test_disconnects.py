@@ -4,7 +4,6 @@ import json
 import queue
 import socket
 import threading
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -26,13 +25,7 @@ def stage(loader, tokenizer, tmp_path_factory):
 
 
 def send(server, **body):
-    data = json.dumps({"ignore_eos": True} | body).encode()
-    connection = socket.create_connection(("127.0.0.1", urlsplit(server.url).port))
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-    )
-    connection.sendall(head.encode() + data)
-    return connection
+    return server.leaving("completions", ignore_eos=True, **body)
 
 
 @pytest.mark.parametrize("extra", [{}, {"stream": True}, {"stream": True, "n": 2}], ids=str)

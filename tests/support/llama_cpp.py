@@ -56,6 +56,7 @@ def llama_server(program, model):
     with Listener("127.0.0.1", 0) as free:
         url = free.url
     command = [program, "-m", model, "--port", url.rpartition(":")[2], "-np", "2", "-c", "1024"]
+    command += ["--threads", "1"]  # More would spin against the tests' own.
     with (
         model.with_suffix(".log").open("w") as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,

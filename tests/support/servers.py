@@ -2,12 +2,14 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx2
 
@@ -29,6 +31,14 @@ class Server:
 
     def post(self, route, **body):
         return self.http.post(f"/v1/{route}", json=body)
+
+    def leaving(self, route, **body):
+        """Sends a request on a socket that the caller closes."""
+        data = json.dumps(body).encode()
+        connection = socket.create_connection(("127.0.0.1", urlsplit(self.url).port))
+        head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}"
+        connection.sendall(f"{head}\r\n\r\n".encode() + data)
+        return connection
 
     def ok(self, route, **body):
         response = self.post(route, **body)
