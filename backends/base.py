@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from schemas.generation import FinishReason
 
@@ -145,6 +145,25 @@ class Backend(Protocol):
     async def is_healthy(self) -> bool: ...
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class CacheUse:
+    """In tokens."""
+
+    held: int
+    reusable: int
+    free: int
+
+
+@runtime_checkable
+class Caching(Protocol):
+    def cache_use(self) -> CacheUse: ...
+
+
+@runtime_checkable
+class Replicated(Protocol):
+    def replicas_up(self) -> list[bool]: ...
 
 
 class LanguageBackend(Backend, Protocol):

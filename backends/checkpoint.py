@@ -43,6 +43,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_ta
 _CONTEXT_WHEN_UNSTATED = 8192
 # Calibration files hold a fingerprint, so these can't change.
 _FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES = 1024, 1024
+_NEEDS_TRUST = "which runs only with --trust-remote-code"
 _NO_GGUF = "GGUF files are not supported; use the model's safetensors checkpoint"
 
 
@@ -67,6 +68,12 @@ class Checkpoint:
     kalm: KalmSettings | None = None
     guesses_prompt: bool = False
     """None of its files gives a prompt, but its name or `as_reranker` suggests Qwen3-Reranker's."""
+    trusts_code: bool = False
+    """Its own Python files may run."""
+
+    def remote_class(self, auto_class: str) -> str | None:
+        names: Mapping[str, str] = getattr(self.config, "auto_map", None) or {}
+        return names.get(auto_class)
 
     @property
     def answers_in_words(self) -> bool:
@@ -146,12 +153,14 @@ def loading(source: str) -> Iterator[None]:
         raise SetupError(f"Can't load {source}: {first_line(error)}") from error
 
 
-def open_checkpoint(source: str, *, as_reranker: bool = False, runs: bool = True) -> Checkpoint:
+def open_checkpoint(
+    source: str, *, as_reranker: bool = False, trusts_code: bool = False, runs: bool = True
+) -> Checkpoint:
     """Reads the small files only, so that a model we can't serve costs no long download.
 
     Unless it `runs` here, it may be quantised, or of a type that transformers doesn't know.
     """
-    checkpoint = _read_checkpoint(source, runs)
+    checkpoint = replace(_read_checkpoint(source, runs, trusts_code), trusts_code=trusts_code)
     is_qwen = checkpoint.config.model_type == "qwen3"
     # Qwen3-Reranker's first release differs from a chat model only in its weights and its name.
     name = Path(source).resolve().name.lower()
@@ -171,10 +180,10 @@ def open_checkpoint(source: str, *, as_reranker: bool = False, runs: bool = True
     return checkpoint
 
 
-def _read_checkpoint(source: str, runs: bool) -> Checkpoint:
+def _read_checkpoint(source: str, runs: bool, trusts_code: bool) -> Checkpoint:
     if "gguf" in source.lower() and not (Path(source) / "config.json").exists():
         raise SetupError(_NO_GGUF)
-    folder = fetch(source, _SMALL_FILES)
+    folder = _fetch_small_files(source, trusts_code)
     if not (folder / "config.json").exists():
         raise SetupError(_NO_GGUF if any(folder.glob("*.gguf")) else "it has no config.json")
     for path in folder.glob("*config.json"):
@@ -185,13 +194,16 @@ def _read_checkpoint(source: str, runs: bool) -> Checkpoint:
     if runs and (scheme := fields.get("quantization_config") or fields.get("quantization")):
         method = scheme.get("quant_method", "unknown method")
         raise SetupError(f"quantised checkpoints ({method}) are not supported; use the original")
-    if not (runs or is_renamed(fields) or fields.get("model_type") in CONFIG_MAPPING):
+    is_unknown = not is_renamed(fields) and fields.get("model_type") not in CONFIG_MAPPING
+    if is_unknown and not runs:
         config = PreTrainedConfig(**fields.get("text_config", fields))
         return Checkpoint(source, folder, config, "language model")
+    if is_unknown and "auto_map" in fields and not trusts_code:
+        raise SetupError(f"only its own code defines it, {_NEEDS_TRUST}")
     if is_renamed(fields):
         config = AutoConfig.for_model(**with_stock_names(fields))
     else:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
     if is_for_decisions(folder, config.model_type):
         return Checkpoint(source, folder, config, "decision model", is_renamed(fields))
     if (path := folder / "kalm_cross_encoder_config.json").exists():
@@ -202,9 +214,13 @@ def _read_checkpoint(source: str, runs: bool) -> Checkpoint:
     return Checkpoint(source, folder, config, chain.kind or _kind(config), chain=chain)
 
 
-def load_tokenizer(folder: Path, *, is_renamed: bool = False) -> PreTrainedTokenizerBase:
+def load_tokenizer(
+    folder: Path, *, is_renamed: bool = False, trusts_code: bool = False
+) -> PreTrainedTokenizerBase:
     source: Any = Qwen2Tokenizer if is_renamed else AutoTokenizer
-    tokenizer: PreTrainedTokenizerBase = source.from_pretrained(folder, trust_remote_code=False)
+    tokenizer: PreTrainedTokenizerBase = source.from_pretrained(
+        folder, trust_remote_code=trusts_code
+    )
     # With no tokenizer files, transformers builds one that knows only its control tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise SetupError("it has no tokenizer files; name another source with --tokenizer")
@@ -213,15 +229,19 @@ def load_tokenizer(folder: Path, *, is_renamed: bool = False) -> PreTrainedToken
     return tokenizer
 
 
-def fetch_tokenizer(source: str) -> Path:
+def fetch_tokenizer(source: str, *, trusts_code: bool = False) -> Path:
     try:
-        return fetch(source, _SMALL_FILES)
+        return _fetch_small_files(source, trusts_code)
     except SetupError as error:
         raise SetupError(f"tokenizer {source}: {error}") from error
 
 
+def _fetch_small_files(source: str, trusts_code: bool) -> Path:
+    return fetch(source, [*_SMALL_FILES, "*.py"] if trusts_code else _SMALL_FILES)
+
+
 def _check_remote_class(checkpoint: Checkpoint) -> None:
-    """Remote code never runs, and the stock class may load the same weights to other effect."""
+    """In place of a remote class, the stock one may load the same weights to other effect."""
     names: Mapping[str, object]
     if checkpoint.answers_in_words:
         auto_class, names = "AutoModelForCausalLM", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -230,10 +250,10 @@ def _check_remote_class(checkpoint: Checkpoint) -> None:
     else:
         auto_class = "AutoModelForSequenceClassification"
         names = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    if remote := (getattr(checkpoint.config, "auto_map", None) or {}).get(auto_class):
+    if not checkpoint.trusts_code and (remote := checkpoint.remote_class(auto_class)):
         stock = names.get(checkpoint.config.model_type)
         if remote.rpartition(".")[2] != stock:
-            raise SetupError(f"its auto_map names the remote class {remote}, which is never run")
+            raise SetupError(f"its auto_map names the remote class {remote}, {_NEEDS_TRUST}")
         logger.warning("Using transformers' own %s in place of the remote %s", stock, remote)
 
 
@@ -254,7 +274,10 @@ def _kind(config: PreTrainedConfig) -> ModelKind:
             raise SetupError(f"it has {config.num_labels} labels, and a reranker has one or two")
         return "reranker"
     generates = architecture.endswith(("ForCausalLM", "ForConditionalGeneration"))
-    is_decoder = (causal_class or _has_vision(config)) and not config.is_encoder_decoder
+    is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    is_decoder = (
+        causal_class or is_remote or _has_vision(config)
+    ) and not config.is_encoder_decoder
     if is_decoder and (generates or architecture == causal_class):
         return "language model"
     raise SetupError(

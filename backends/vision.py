@@ -104,5 +104,5 @@ def _image_processor(checkpoint: Checkpoint) -> Any:
     if checkpoint.is_renamed:
         return Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
     return AutoImageProcessor.from_pretrained(
-        checkpoint.folder, backend="pil", trust_remote_code=False
+        checkpoint.folder, backend="pil", trust_remote_code=checkpoint.trusts_code
     )

@@ -56,6 +56,8 @@ class Registry:
         self._standby = standby
         self._decision_model = decision_model
         self._created = int(time.time())
+        firsts = {id(model): name for name, model in reversed([*models.items()])}
+        self._first_names = {name: firsts[id(model)] for name, model in models.items()}
 
     @property
     def models(self) -> Mapping[str, Model]:
@@ -66,6 +68,10 @@ class Registry:
     def deciders(self) -> Mapping[str, Decider]:
         models = self.models
         return {k: v for k, v in self._deciders.items() if not isinstance(models.get(k), Relay)}
+
+    def first_name(self, name: str) -> str:
+        """A model has one queue and one set of metrics, whatever a request calls it."""
+        return self._first_names.get(name, name)
 
     def pick(self, kind: type[ModelT], name: str | None) -> tuple[str, ModelT]:
         fitting = {known: model for known, model in self.models.items() if isinstance(model, kind)}

@@ -12,7 +12,7 @@ from schemas.rerank import ChunkSize
 from schemas.wire import Wire, field_error, lower_case
 
 DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "cross-encoder/ms-marco-MiniLM-L6-v2")
-
+KEY_PATTERN = r"^[!-~]+$"
 
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
@@ -40,9 +40,24 @@ def _upstream_url(url: str) -> str:
     return parts.geturl()
 
 
+def _origin(text: str) -> str:
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/*?#@]+", origin):
+        raise PydanticCustomError("origin", "must be like https://example.com:8443, or *")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)  # As browsers send it.
+
+
+def _host_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.*-]+", text):
+        raise PydanticCustomError("host", "must be a name, with no scheme or port")
+    return text.lower()
+
+
 EngineKind = Literal["vllm", "sglang", "llama.cpp", "openai"]
 Url = Annotated[str, AfterValidator(_upstream_url)]
-Key = Annotated[str, Field(pattern=r"^[!-~]+$")]
+Key = Annotated[str, Field(pattern=KEY_PATTERN)]
+Origin = Annotated[str, AfterValidator(_origin)]
+HostName = Annotated[str, AfterValidator(_host_name)]
 Device = Annotated[str, BeforeValidator(_device_name)]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 Name = Annotated[str, Field(min_length=1)]
@@ -53,6 +68,7 @@ class ModelOptions(Wire):
 
     device: Device = "auto"
     dtype: Dtype = "auto"
+    trust_remote_code: bool = False
     max_model_len: int | None = Field(None, ge=2)
     cache_tokens: PositiveInt | None = None
     chat_template: Name | None = None
@@ -87,15 +103,31 @@ class ModelSettings(ModelOptions):
         return self.served_model_name or [self.model]
 
 
-class Settings(ModelOptions):
+class ServerOptions(Wire):
+    host: Name = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    api_key: Annotated[list[Key], BeforeValidator(_split_commas)] = Field([], repr=False)
+    api_key_file: Name | None = None
+    allow_no_key: bool = False
+    allowed_origins: Annotated[list[Origin], BeforeValidator(_split_commas)] = []
+    allowed_hosts: Annotated[list[HostName], BeforeValidator(_split_commas)] = []
+    max_queue: PositiveInt = 2048
+    rate_limit: PositiveInt | None = None
+    request_timeout: float = Field(3600, gt=0, le=10**7)
+    shutdown_grace: float = Field(30, ge=0, le=10**7)
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(lower_case)] = "text"
+
+    @property
+    def has_tenants(self) -> bool:
+        return len(set(self.api_key)) > 1
+
+
+class Settings(ModelOptions, ServerOptions):
     models: Annotated[list[ModelSettings], BeforeValidator(_split_commas)] = Field(
         [ModelSettings(model=model) for model in DEFAULT_MODELS], min_length=1
     )
     decision_model: Name | None = None
     calibration: Annotated[list[Name], BeforeValidator(_split_commas)] = []
-    api_key: Annotated[list[Key], BeforeValidator(_split_commas)] = Field([], repr=False)
-    host: Name = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
 
     def named_models(self) -> list[ModelSettings]:
         """The models, with `served_model_name` dealt out: all to one model, or one to each."""

@@ -81,6 +81,15 @@ class UnavailableError(LogitgateError):
     status = 503
 
 
+class DeadlineError(LogitgateError):
+    status = 504
+    code = "deadline_exceeded"
+    headers = {"x-should-retry": "false"}
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"The request took more than the server's limit of {seconds:g} s.")
+
+
 class InvalidRequestError(LogitgateError):
     status = 400
     kind = "invalid_request_error"
@@ -90,6 +99,11 @@ class AuthenticationError(InvalidRequestError):
     status = 401
     code = "invalid_api_key"
     headers = {"WWW-Authenticate": "Bearer"}
+
+
+class ForbiddenError(InvalidRequestError):
+    status = 403
+    code = "forbidden"
 
 
 class ModelNotFoundError(InvalidRequestError):

@@ -9,7 +9,7 @@ from torch import Tensor
 from backends.local import kernels
 from backends.local.attention import AttentionOptions, dense_attention
 from backends.local.devices import Tuning, tuning
-from backends.local.scheduler import Batch
+from backends.local.sequences import Batch
 
 # oneDNN compiles a kernel for each shape it meets, so key counts are rounded up.
 _KEY_MULTIPLE = 32

@@ -5,9 +5,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
+import torch
+
 from backends.local.devices import failed_pass
 from backends.local.worker import Letter, Mailbox, StepLoop, Worker
-from schemas.errors import InvalidRequestError
+from schemas.errors import InvalidRequestError, LogitgateError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +22,7 @@ class _Request(Generic[Item, Result]):
         self.items = items
         self.taken = 0
         self.results: list[Result] = []
+        self.error: LogitgateError | None = None
         self.mailbox: Mailbox[list[Result]] = Mailbox()
 
 
@@ -51,18 +54,38 @@ class BatchEngine(Generic[Item, Result]):
     def step(self) -> list[Letter]:
         batch = self._take()
         members = dict.fromkeys(request for request, _ in batch)
+        for request in members:
+            request.mailbox.ticket.start()
+        self._attempt(batch)
+        ended = (each for each in members if each not in self._queue)
+        return [(each.mailbox, each.error or each.results) for each in ended]
+
+    def _attempt(self, batch: list[tuple[_Request[Item, Result], Item]]) -> None:
+        """A failed pass is run again in halves, so that only a request at fault fails."""
+        if not (batch := [(request, item) for request, item in batch if not request.error]):
+            return
         try:
-            results = self._run([item for _, item in batch])
+            for (request, _), result in zip(batch, self._run([i for _, i in batch]), strict=True):
+                request.results.append(result)
+            return
+        except torch.AcceleratorError:
+            raise  # No later pass would work.
         except Exception as error:
-            if not isinstance(error, InvalidRequestError):
-                logger.exception("A forward pass failed")
-                error = failed_pass(error)
-            for request in members:
-                self.remove(request)
-            return [(request.mailbox, error) for request in members]
-        for (request, _), result in zip(batch, results, strict=True):
-            request.results.append(result)
-        return [(each.mailbox, each.results) for each in members if each not in self._queue]
+            if len(batch) == 1:
+                self._fail(batch[0][0], error)
+                return
+            logger.warning("Running a failed pass again, in halves: %s", first_line(error))
+        # Outside the handler, whose traceback holds the failed pass's memory.
+        self._attempt(batch[: len(batch) // 2])
+        self._attempt(batch[len(batch) // 2 :])
+
+    def _fail(self, request: _Request[Item, Result], error: Exception) -> None:
+        self.remove(request)
+        if isinstance(error, InvalidRequestError):
+            request.error = error
+        else:
+            logger.error("A forward pass failed", exc_info=error)
+            request.error = failed_pass(error)
 
     def _take(self) -> list[tuple[_Request[Item, Result], Item]]:
         """One item from each request in turn, so that a large request delays a small one little."""

@@ -49,17 +49,27 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def finite(results: torch.Tensor) -> torch.Tensor:
+    if not results.isfinite().all():
+        raise FloatingPointError("the model's results are not finite")
+    return results
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or "DefaultCPUAllocator" in str(error)  # That one raises a RuntimeError.
+
+
 def failed_pass(error: Exception) -> BackendError:
     """What a client may know of a failure. torch's own text can name other processes."""
-    text = str(error)
-    # The CPU's allocator raises a plain RuntimeError.
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in text:
+    if is_out_of_memory(error):
+        text = str(error)
         figures = re.findall(r"(?:ried to allocate|total capacity of|of which) [\d.]+ \w+", text)
         labels = ("the pass asked for", "the device has", "and its free memory was")
         sizes = (" ".join(figure.split()[-2:]) for figure in figures)
         detail = ", ".join(map(" ".join, zip(labels, sizes, strict=False)))
         return DeviceMemoryError(f"The device ran out of memory{detail and ': '}{detail}.")
-    return BackendError("The model failed on this request's batch. The server's log has the cause.")
+    return BackendError("The model failed on this request. The server's log has the cause.")
 
 
 def choose_device(name: str) -> torch.device:

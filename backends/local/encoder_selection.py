@@ -6,11 +6,11 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from backends.base import Pair
 from backends.local import parity
+from backends.local.devices import finite
 from backends.local.encoders import Encode, FlatEncoder, PaddedEncoder, Pool, first_position
 from backends.local.packing import can_pack, pack_linear_layers
 
@@ -55,15 +55,9 @@ def choose_encoder(
 
 def margins(encode: Encode, pairs: Sequence[Pair]) -> list[float]:
     """With two labels, the difference is the logit of the second, which means relevant."""
-    logits = finite(encode(pairs))
+    logits = finite(encode(pairs)).float()
     return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
 
 
 def vectors(encode: Encode, texts: Sequence[Pair]) -> list[np.ndarray]:
-    return list(finite(encode(texts)).cpu().numpy())
-
-
-def finite(results: Tensor) -> Tensor:
-    if not results.isfinite().all():
-        raise FloatingPointError("the model's results are not finite")
-    return results.float()
+    return list(finite(encode(texts)).float().cpu().numpy())

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from backends.base import Token
-from backends.local.devices import failed_pass
+from backends.local.devices import failed_pass, finite, is_out_of_memory
 from backends.local.jobs import Decoding, Job, Scoring
 from backends.local.prefix_cache import PrefixCache
 from backends.local.runners.base import Runner
 from backends.local.sampling import pick
 from backends.local.scheduler import Limits, Scheduler, Step
 from backends.local.worker import Letter
-from schemas.errors import LogitgateError
+from schemas.errors import LogitgateError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class LanguageEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.roster.parties)
 
     def add(self, job: Job) -> None:
         self.scheduler.add(job)
@@ -41,17 +41,30 @@ class LanguageEngine:
 
     def step(self) -> list[Letter]:
         step = self.scheduler.plan()
+        for job in step.members:
+            job.mailbox.ticket.start()
         try:
-            return self._run(step)
+            logits = self.runner.forward(step.batch)
+            finite(logits.amax(-1))
+        except torch.AcceleratorError:
+            raise  # No later pass would work.
         except Exception as error:
-            logger.exception("A forward pass failed")
-            self.scheduler.abandon(step)
-            return [(job.mailbox, failed_pass(error)) for job in step.members]
+            if not self.scheduler.retry(step, needs_less=is_out_of_memory(error)):
+                return self._fail(step, error)
+            logger.warning("Running a failed pass again, in halves: %s", first_line(error))
+            return []
+        try:
+            return self._read(step, logits)
+        except Exception as error:
+            return self._fail(step, error)
 
-    def _run(self, step: Step[Job]) -> list[Letter]:
-        logits = self.runner.forward(step.batch)
-        if not logits.amax(-1).isfinite().all():
-            raise FloatingPointError("the logits are not finite")
+    def _fail(self, step: Step[Job], error: Exception) -> list[Letter]:
+        logger.error("A forward pass failed", exc_info=error)
+        for job in step.members:
+            self.scheduler.abandon(job)
+        return [(job.mailbox, failed_pass(error)) for job in step.members]
+
+    def _read(self, step: Step[Job], logits: Tensor) -> list[Letter]:
         readers = [(job, rows) for job, rows in step.members.items() if rows]
         scoring = {job: rows for job, rows in readers if isinstance(job, Scoring)}
         decoding = {job: rows for job, rows in readers if isinstance(job, Decoding)}

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from backends.base import Branch, Chunk, Generation, Token
 from backends.grammar_mask import GrammarMask
-from backends.local import scheduler
+from backends.local import sequences
 from backends.local.sampling import Sampler, apply_mask
 from backends.local.worker import Mailbox
 from schemas.generation import FinishReason
 
 
-class Decoding(scheduler.Sequence):
+class Decoding(sequences.Sequence):
     """Its tokens are the prompt, the reply as far as it was reported, and then forced tokens."""
 
     def __init__(self, generation: Generation, mailbox: Mailbox[Chunk]) -> None:
-        prompt = generation.prompt
-        super().__init__(list(prompt), len(prompt) - 1, generation.cache_scope, generation.images)
+        prompt, scope = generation.prompt, generation.cache_scope
+        super().__init__(list(prompt), len(prompt) - 1, scope, generation.images, mailbox.ticket)
         self.generation = generation
         self.sampler = Sampler(generation.sampling, prompt, generation.replied)
         self.mailbox = mailbox
@@ -84,6 +84,7 @@ class Decoding(scheduler.Sequence):
     def _follow_grammar(self) -> None:
         if self._mask is not None and self._jumps:
             self._extend(forced := self._mask.jump(self._room))
+            self.mailbox.ticket.jumped_tokens += len(forced)
             if self.generation.alternatives is None:
                 self.read_from = len(self.tokens) - 1
                 for token in forced:
@@ -94,7 +95,7 @@ class Decoding(scheduler.Sequence):
             self.finish_reason = "length"
 
 
-class Scoring(scheduler.Sequence):
+class Scoring(sequences.Sequence):
     """Scores all of a branch's continuations that are `stem` and one more token."""
 
     def __init__(
@@ -102,7 +103,7 @@ class Scoring(scheduler.Sequence):
     ) -> None:
         # The last token is only predicted, so it never goes through the model.
         context = branch.context
-        super().__init__([*context, *stem], len(context) - 1, scope, branch.images)
+        super().__init__([*context, *stem], len(context) - 1, scope, branch.images, done.ticket)
         self.mailbox = done
         self.endings: list[int] = []
         self.logprobs: list[dict[int, float]] = []

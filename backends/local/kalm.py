@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from backends.base import SplitPair
-from backends.local.encoder_selection import finite
+from backends.local.devices import finite
 from backends.local.encoders import padded, similar_lengths
 from backends.local.packing import can_pack, pack_linear_layers
 

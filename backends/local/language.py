@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
 
-from backends.base import Branch, BranchScores, Generation, Grammar, TokenStream
+from backends.base import Branch, BranchScores, CacheUse, Generation, Grammar, TokenStream
 from backends.grammar_compiler import GrammarCompiler
 from backends.local.engine import LanguageEngine
 from backends.local.jobs import Decoding, Job, Scoring
@@ -93,6 +93,9 @@ class LocalLanguageModel:
         if self._image_loop is None:
             raise InvalidRequestError("This model takes no images.")
         return self._image_loop
+
+    def cache_use(self) -> CacheUse:
+        return self.engine.scheduler.cache.use
 
     async def is_healthy(self) -> bool:
         return not any(loop and loop.stopped for loop in (self._loop, self._image_loop))

@@ -70,7 +70,9 @@ class LocalLoader:
         has_head = checkpoint.kind == "decision model"
         # A backbone is saved with its towers, under names that only the whole model knows.
         needs_towers = checkpoint.has_vision and (image_samples or has_head)
-        is_text = not needs_towers and type(checkpoint.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        is_remote = checkpoint.trusts_code and checkpoint.remote_class("AutoModelForCausalLM")
+        is_causal = is_remote or type(checkpoint.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        is_text = is_causal and not needs_towers
         auto_class = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
         keywords = {"config": headless(checkpoint.config)} if has_head else {}
         worker, load = self._prepare(checkpoint, auto_class, options, **keywords)
@@ -161,6 +163,7 @@ class LocalLoader:
         folder = checkpoint.fetch_weights()
         precision = str(dtype).removeprefix("torch.")
         logger.info("Loading %s on %s in %s", checkpoint.source, worker.device, precision)
+        keywords["trusts_code"] = checkpoint.trusts_code and not checkpoint.is_renamed
         return worker, partial(load_weights, auto_class, folder, worker.device, dtype, **keywords)
 
 

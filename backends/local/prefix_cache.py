@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from backends.base import CacheUse
+
 Parent = int | str
 """The slot of the token before, or the cache scope for a sequence's first token."""
 
@@ -36,6 +38,11 @@ class PrefixCache:
         """Slots that are free or could be evicted."""
         return self.capacity - len(self._nodes) + len(self._evictable)
 
+    @property
+    def use(self) -> CacheUse:
+        filled, reusable = len(self._nodes), len(self._evictable)
+        return CacheUse(filled - reusable, reusable, self.capacity - filled)
+
     def match(self, parent: Parent, tokens: Iterable[int]) -> list[int]:
         """The slots of as many leading tokens as are cached under `parent`."""
         slots = []
@@ -49,7 +56,7 @@ class PrefixCache:
     def insert(self, parent: Parent, token: int) -> int:
         """Adds a token that isn't cached, and moves the caller's pin from `parent` onto it."""
         if len(self._nodes) == self.capacity:
-            self._forget(next(iter(self._evictable)))
+            self.forget(next(iter(self._evictable)))
         slot = self._forgotten.pop() if self._forgotten else len(self._nodes)
         self._nodes[slot] = _Node(parent, token, pins=1)
         self._children[parent, token] = slot
@@ -60,10 +67,11 @@ class PrefixCache:
     def prune(self, tip: Parent) -> None:
         """Frees the path above `tip`, as far as nothing else uses or branches from it."""
         while tip in self._evictable and not (node := self._nodes[int(tip)]).children:
-            self._forget(int(tip))
+            self.forget(int(tip))
             tip = node.parent
 
-    def _forget(self, slot: int) -> None:
+    def forget(self, slot: int) -> None:
+        """Frees a slot that has no pins and no children."""
         del self._evictable[slot]
         node = self._nodes.pop(slot)
         del self._children[node.parent, node.token]

@@ -1,69 +1,27 @@
-"""Decides what each forward pass computes. It holds no tensors.
+"""Decides what each forward pass computes. It holds no tensors."""
 
-A sequence is the tokens known and the slots computed so far. Prefill, a chunk of prefill, a cache
-hit, a decode step and recomputation after preemption are all one case: close the gap.
-"""
-
-from array import array
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic
 
-from backends.base import Images
-from backends.local.prefix_cache import Parent, PrefixCache
+from backends.local.prefix_cache import PrefixCache
+from backends.local.roster import Party, Roster
+from backends.local.sequences import Batch, SequenceT, Span
 
-
-class Sequence:
-    def __init__(
-        self, tokens: list[int], read_from: int, scope: str = "", images: Images | None = None
-    ) -> None:
-        self.tokens = tokens
-        self.read_from = read_from
-        """The first position whose logits are still wanted. All later ones are wanted too."""
-        self.scope = scope if images is None else f"{images.digest}:{scope}"
-        self.images = images
-        self.slots = array("q")
-        self.cached_tokens: int | None = None
-        """How many tokens it found computed when it was first admitted."""
-
-    @property
-    def tip(self) -> Parent:
-        return self.slots[-1] if self.slots else self.scope
-
-
-SequenceT = TypeVar("SequenceT", bound=Sequence)
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """Positions `start` to `len(slots)` of one sequence. `slots` is its whole path."""
-
-    tokens: list[int]
-    slots: "array[int]"
-    start: int
-    images: Images | None = None
-
-
-@dataclass
-class Batch:
-    """One forward pass. A span may attend to slots that an earlier span of the batch fills."""
-
-    spans: list[Span] = field(default_factory=list)
-    size: int = 0
-    rows: dict[int, int] = field(default_factory=dict)
-    """For each slot computed, its row in the concatenated spans."""
-    fresh: dict[int, None] = field(default_factory=dict)
-    """Slots filled for the first time, parents first. The rest are only run for their logits."""
-    reads: dict[int, int] = field(default_factory=dict)
-    """For each slot whose logits are wanted, its row in the runner's result."""
+# A sequence with no more than this to compute is in mid-reply, and is part of every step.
+_SHORT_GAP = 32
+# A pass this small that runs out of memory won't be saved by halving it.
+_FEWEST_TOKENS = 8
 
 
 @dataclass
 class Step(Generic[SequenceT]):
+    most_tokens: int
     batch: Batch = field(default_factory=Batch)
     members: dict[SequenceT, list[int]] = field(default_factory=dict)
     """Every sequence that advanced, with the rows of logits that it reads."""
+    origins: dict[SequenceT, tuple[int, int]] = field(default_factory=dict)
+    """How many slots each member had before, and its `read_from`."""
 
 
 @dataclass(frozen=True)
@@ -78,63 +36,109 @@ class Limits:
 
 
 class Scheduler(Generic[SequenceT]):
-    """First come, first served; when the cache is full, the newest sequence gives way.
-
-    No sequence may be longer than the cache, so the oldest can always advance.
-    """
+    """No sequence may be longer than the cache, so one can always advance."""
 
     def __init__(
         self, cache: PrefixCache, limits: Limits, can_resume: Callable[[int], bool]
     ) -> None:
         self.cache = cache
-        self.waiting: OrderedDict[SequenceT, None] = OrderedDict()
-        self.running: dict[SequenceT, None] = {}
+        self.roster: Roster[SequenceT] = Roster()
         self.preemptions = 0
         self._limits = limits
         self._can_resume = can_resume
+        self._retries: list[tuple[list[SequenceT], int]] = []
 
     def add(self, sequence: SequenceT) -> None:
-        self.waiting[sequence] = None
+        self.roster.add(sequence)
 
     def remove(self, sequence: SequenceT) -> None:
         """Its tokens stay cached until their slots are needed. Removing twice is harmless."""
-        self.waiting.pop(sequence, None)
-        self.running.pop(sequence, None)
+        self.roster.remove(sequence)
         self._release(sequence)
 
     def plan(self) -> Step[SequenceT]:
-        step: Step[SequenceT] = Step()
-        for sequence in list(self.running):
-            while sequence in self.running and self._has_room(step.batch):
-                if self._advance(sequence, step):
-                    break
-                self._preempt(next(reversed(self.running)))
-        while self.waiting and self._has_room(step.batch):
-            sequence = next(iter(self.waiting))
-            if not self._may_admit(sequence) or not self._advance(sequence, step):
-                break
-            del self.waiting[sequence]
-            self.running[sequence] = None
+        while self._retries:
+            sequences, most_tokens = self._retries.pop()
+            step: Step[SequenceT] = Step(most_tokens)
+            self._continue(sequences, step)
+            if step.members:
+                return step
+        self._make_way()
+        step = Step(self._limits.step_tokens)
+        self._continue((each for each in self.roster.running if each.gap <= _SHORT_GAP), step)
+        admits = True
+        for party in self.roster.in_turn():
+            self._continue(party.running, step)
+            admits = admits and self._admit(party, step)
         return step
 
-    def abandon(self, step: Step[SequenceT]) -> None:
-        """Drops the sequences of a failed pass, and their slots: earlier ones may hold NaN too."""
-        tips = [sequence.tip for sequence in step.members]
-        for sequence in step.members:
-            self.remove(sequence)
-        for tip in [*reversed(step.batch.fresh), *tips]:
-            self.cache.prune(tip)
+    def retry(self, step: Step[SequenceT], *, needs_less: bool) -> bool:
+        """Undoes a failed pass, and has it run again in halves. False if it can't be halved."""
+        for sequence, (computed, read_from) in step.origins.items():
+            self._release(sequence, keep=computed)
+            sequence.read_from = read_from
+        for slot in reversed(step.batch.fresh):
+            self.cache.forget(slot)
+        members, size = list(step.members), step.batch.size
+        if half := len(members) // 2:
+            self._retries += [(members[half:], size), (members[:half], size)]
+        elif needs_less and size > _FEWEST_TOKENS:
+            self._retries.append((members, size // 2))
+        else:
+            return False
+        return True
 
-    def _has_room(self, batch: Batch) -> bool:
-        return batch.size < self._limits.step_tokens and len(batch.reads) < self._limits.step_reads
+    def abandon(self, sequence: SequenceT) -> None:
+        """Removes it and the slots that only it has used, which may hold NaN."""
+        tip = sequence.tip
+        self.remove(sequence)
+        self.cache.prune(tip)
+
+    def _make_way(self) -> None:
+        """A request with several running sequences gives some up to one that has none."""
+        roster = self.roster
+        while roster.owed and roster.running and roster.siblings(victim := roster.victim()):
+            first = next(iter(roster.owed.waiting))
+            # Each running sequence is about to take another slot.
+            needed = len(first.tokens) + len(roster.running)
+            if self._may_admit(first) and needed <= self.cache.available:
+                return
+            self._preempt(victim)
+
+    def _continue(self, sequences: Iterable[SequenceT], step: Step[SequenceT]) -> None:
+        for sequence in [each for each in sequences if each not in step.members]:
+            while (
+                sequence in self.roster.running
+                and self._has_room(step)
+                and not self._advance(sequence, step)
+            ):
+                self._preempt(self.roster.victim(spared=step.members))
+
+    def _admit(self, party: Party[SequenceT], step: Step[SequenceT]) -> bool:
+        """Starts what fits of its sequences. Returns whether other requests may start theirs."""
+        while party.waiting:
+            sequence = next(iter(party.waiting))
+            may_start = self._may_admit(sequence)
+            if may_start and not self._has_room(step):
+                return False
+            if not (may_start and self._advance(sequence, step)):
+                if not party.running:
+                    self.roster.owed = party
+                return bool(party.running)
+            self.roster.start(sequence)
+        return True
+
+    def _has_room(self, step: Step[SequenceT]) -> bool:
+        batch = step.batch
+        return batch.size < step.most_tokens and len(batch.reads) < self._limits.step_reads
 
     def _may_admit(self, sequence: SequenceT) -> bool:
-        limits = self._limits
-        if len(self.running) >= limits.running:
+        limits, running = self._limits, self.roster.running
+        if len(running) >= limits.running:
             return False
-        if limits.total_length is None or not self.running:
+        if limits.total_length is None or not running:
             return True
-        return sum(len(each.tokens) for each in (*self.running, sequence)) <= limits.total_length
+        return sum(len(each.tokens) for each in (*running, sequence)) <= limits.total_length
 
     def _advance(self, sequence: SequenceT, step: Step[SequenceT]) -> bool:
         """Adds the sequence's next tokens to the step, or returns False if the cache is full."""
@@ -143,7 +147,7 @@ class Scheduler(Generic[SequenceT]):
         start = computed + self._skippable(known, sequence.read_from - computed, batch)
         end = min(
             len(tokens),
-            start + self._limits.step_tokens - batch.size,
+            start + step.most_tokens - batch.size,
             sequence.read_from + self._limits.step_reads - len(batch.reads),
         )
         start = min(start, end)
@@ -153,22 +157,28 @@ class Scheduler(Generic[SequenceT]):
             self._release(sequence, keep=computed)
             return False
 
-        for token in tokens[len(sequence.slots) : end]:
-            sequence.slots.append(self.cache.insert(sequence.tip, token))
-            batch.fresh[sequence.slots[-1]] = None
-        if start < end:
-            batch.spans.append(Span(tokens, sequence.slots[:], start, sequence.images))
-            for row, slot in enumerate(sequence.slots[start:], batch.size):
-                batch.rows.setdefault(slot, row)
-            batch.size += end - start
+        self._compute(sequence, range(start, end), batch)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(start, sequence.read_from)
+        step.origins[sequence] = computed, sequence.read_from
         step.members[sequence] = [
             batch.reads.setdefault(slot, len(batch.reads))
             for slot in sequence.slots[sequence.read_from :]
         ]
         sequence.read_from = max(sequence.read_from, end)
         return True
+
+    def _compute(self, sequence: SequenceT, positions: range, batch: Batch) -> None:
+        """Gives each position a row of the batch, and a slot if it has none."""
+        slots = sequence.slots
+        for token in sequence.tokens[len(slots) : positions.stop]:
+            slots.append(self.cache.insert(sequence.tip, token))
+            batch.fresh[slots[-1]] = None
+        if positions:
+            batch.spans.append(Span(sequence.tokens, slots[:], positions.start, sequence.images))
+            for row, slot in enumerate(slots[positions.start :], batch.size):
+                batch.rows.setdefault(slot, row)
+            batch.size += len(positions)
 
     def _skippable(self, known: list[int], unread: int, batch: Batch) -> int:
         """How many of the cached slots need no row of their own."""
@@ -193,7 +203,6 @@ class Scheduler(Generic[SequenceT]):
         self.cache.unpin(tip)
 
     def _preempt(self, sequence: SequenceT) -> None:
-        self.remove(sequence)
-        self.add(sequence)
-        self.waiting.move_to_end(sequence, last=False)
+        self.roster.stop(sequence)
+        self._release(sequence)
         self.preemptions += 1

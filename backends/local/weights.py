@@ -10,10 +10,15 @@ from schemas.errors import SetupError
 
 
 def load_weights(
-    auto_class: Any, folder: Path, device: torch.device, dtype: torch.dtype, **keywords: Any
+    auto_class: Any,
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    trusts_code: bool = False,
+    **keywords: Any,
 ) -> PreTrainedModel:
     model, report = auto_class.from_pretrained(
-        folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **keywords
+        folder, dtype=dtype, trust_remote_code=trusts_code, output_loading_info=True, **keywords
     )
     # A bare encoder's pooler is never read. A decision head's missing bias starts at zero.
     harmless = "pooler." if auto_class is AutoModel else "proj.bias"

@@ -12,6 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from backends.local.devices import prepare_thread
+from backends.tickets import current_ticket
 from schemas.errors import LogitgateError, UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Mailbox(Generic[T]):
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
+        self.ticket = current_ticket()
         self.queue: asyncio.Queue[T | LogitgateError] = asyncio.Queue()
 
     async def receive(self) -> T:
@@ -86,6 +88,7 @@ class StepLoop(Generic[T]):
     @contextmanager
     def running(self, jobs: Sequence[T], mailbox: Mailbox[Any]) -> Iterator[None]:
         """The jobs arrive in one step. Leaving the block cancels what is left of them."""
+        mailbox.ticket.queue()
         self._post(partial(self._add, jobs, mailbox))
         try:
             yield

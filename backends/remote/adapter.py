@@ -32,6 +32,7 @@ class Adapter(ABC):
     card: Card
     vocabulary: Vocabulary
     """Empty for a classifier."""
+    has_tenants: bool
 
     @property
     def context_length(self) -> int | None:

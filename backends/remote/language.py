@@ -9,6 +9,7 @@ from cachetools import LRUCache
 
 from backends.base import Branch, BranchScores, Generation, Grammar, TokenStream
 from backends.grammar_compiler import GrammarCompiler
+from backends.remote.adapter import Adapter
 from backends.remote.discovery import Card
 from backends.remote.follower import Follower
 from backends.remote.link import Link
@@ -60,7 +61,7 @@ class RemoteLanguageModel(RemoteModel):
         way = route(opening, first.cache_scope, first.sampling.seed)
 
         def call(link: Link, card: Card) -> TokenStream:
-            engine = adapter(link, card, self._vocabulary)
+            engine = self._adapter(link, card)
             return engine.generate(follower.rest(engine.context_length))
 
         if chunk := follower.determined():
@@ -84,9 +85,12 @@ class RemoteLanguageModel(RemoteModel):
         salt = _salt(cache_scope)
 
         async def ask(link: Link, card: Card) -> list[BranchScores]:
-            return await score_branches(adapter(link, card, self._vocabulary), branches, salt)
+            return await score_branches(self._adapter(link, card), branches, salt)
 
         return await self.pool.call(ask, route(branches[0].context, salt))
+
+    def _adapter(self, link: Link, card: Card) -> Adapter:
+        return adapter(link, card, self._vocabulary, self.pool.has_tenants)
 
 
 def _salt(scope: str) -> str:

@@ -44,7 +44,7 @@ class LlamaCpp(Adapter):
 
     def check(self, generation: Generation) -> None:
         self.refuse_counting(generation, "would count the prompt's tokens too")
-        if generation.cache_scope:
+        if generation.cache_scope and not self.has_tenants:
             raise self.refuse("cache_salt", "shares its cache between all requests")
 
     def check_model(self, config: PreTrainedConfig, *, reranks: bool) -> None:
@@ -169,7 +169,8 @@ class LlamaCpp(Adapter):
             "logit_bias": [*sampling.logit_bias.items(), *bans],
             "grammar": to_gbnf(generation.grammar.ebnf) if generation.grammar else "",
             "n_probs": 0 if generation.alternatives is None else max(1, generation.alternatives),
-            "cache_prompt": True,
+            # It has no scopes. They are kept apart only if no request at all reads its cache.
+            "cache_prompt": not self.has_tenants,
             "return_tokens": True,
             "response_fields": _FINAL_FIELDS,
         }

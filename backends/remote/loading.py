@@ -23,7 +23,7 @@ from schemas.errors import InvalidRequestError, SetupError
 _SAMPLED_TOKENS = 128
 
 
-def open_pool(settings: ModelSettings) -> Pool:
+def open_pool(settings: ModelSettings, *, has_tenants: bool) -> Pool:
     key = None
     if variable := settings.upstream_key_env:
         # The name is not repeated: it may be the key itself, given by mistake.
@@ -31,7 +31,7 @@ def open_pool(settings: ModelSettings) -> Pool:
             raise SetupError("the variable that upstream_key_env names is not set")
         if not re.fullmatch(r"[!-~]+", key):
             raise SetupError(f"{variable} has a character that a key can't have")
-    pool = Pool(settings, key)
+    pool = Pool(settings, key, has_tenants=has_tenants)
     _meet(pool)
     return pool
 

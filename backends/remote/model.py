@@ -15,10 +15,12 @@ from schemas.errors import BrokenOffError
 _ADAPTERS: Mapping[str, type[Adapter]] = {"vllm": Vllm, "sglang": Sglang, "llama.cpp": LlamaCpp}
 
 
-def adapter(link: Link, card: Card, vocabulary: Vocabulary = NO_TOKENS) -> Adapter:
+def adapter(
+    link: Link, card: Card, vocabulary: Vocabulary = NO_TOKENS, has_tenants: bool = False
+) -> Adapter:
     if card.kind not in _ADAPTERS:  # It was down at start. A second try goes to the relay.
         raise BrokenOffError("The upstream has turned out to take no tokens.")
-    return _ADAPTERS[card.kind](link, card, vocabulary)
+    return _ADAPTERS[card.kind](link, card, vocabulary, has_tenants)
 
 
 class RemoteModel:
@@ -30,7 +32,8 @@ class RemoteModel:
 
     @property
     def adapters(self) -> list[Adapter]:
-        return [adapter(each.link, each.card) for each in self.pool.replicas if each.card]
+        up = ((each.link, each.card) for each in self.pool.replicas if each.card)
+        return [adapter(*each, has_tenants=self.pool.has_tenants) for each in up]
 
     @property
     def context_length(self) -> int:
@@ -38,6 +41,9 @@ class RemoteModel:
             lengths = filter(None, (each.context_length for each in self.adapters))
             self._length = min(lengths, default=self._length)
         return min(self._length, self._limit or self._length)
+
+    def replicas_up(self) -> list[bool]:
+        return self.pool.replicas_up()
 
     async def is_healthy(self) -> bool:
         return await self.pool.is_healthy()

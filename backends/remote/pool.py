@@ -10,6 +10,7 @@ from typing import TypeVar
 from backends.remote.discovery import Card, discover
 from backends.remote.link import Link
 from backends.remote.routing import Route, Traffic
+from backends.tickets import current_ticket
 from schemas.config import EngineKind, ModelSettings
 from schemas.errors import (
     BrokenOffError,
@@ -50,8 +51,10 @@ class Replica:
 class Pool:
     """It watches its replicas from whichever event loop uses it, until that loop ends."""
 
-    def __init__(self, settings: ModelSettings, key: str | None) -> None:
+    def __init__(self, settings: ModelSettings, key: str | None, *, has_tenants: bool) -> None:
         self.settings = settings
+        self.has_tenants = has_tenants
+        """The gateway has several keys, so every request comes with a cache scope."""
         self.replicas = [Replica(Link(url, key)) for url in settings.upstream]
         self.kind: EngineKind | None = None
         """That of the first replica to answer."""
@@ -68,6 +71,9 @@ class Pool:
     @property
     def cards(self) -> list[Card]:
         return [replica.card for replica in self.replicas if replica.card]
+
+    def replicas_up(self) -> list[bool]:
+        return [replica.card is not None for replica in self.replicas]
 
     async def meet(self) -> None:
         """Makes first contact with each replica, anew."""
@@ -105,6 +111,7 @@ class Pool:
     ) -> AsyncGenerator[T, None]:
         """Goes to another replica if one fails before its first item, and never after."""
         failures: dict[Replica, LogitgateError] = {}
+        current_ticket().start()  # An upstream's own queue can't be seen from here.
         for _ in range(_ATTEMPTS):
             await self.require_one()
             # One that was lost has passed a check since, if it is up.

@@ -15,7 +15,8 @@ class Target(Client):
         cards: list[Json] = (await self.call("GET", "models"))["data"]
         if name:
             return {**(cards[0] if cards else {}), "id": name}
-        return next((card for card in cards if card.get("kind", kind) == kind), None)
+        kinds = (kind, "relay") if workload.route == "chat/completions" else (kind,)
+        return next((card for card in cards if card.get("kind", kind) in kinds), None)
 
     async def rate(self, workload: Workload, model: Json) -> float:
         """Units a second, after one untimed request from each client."""

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from backends.base import Grammar
+from backends.tickets import current_ticket
 from gateway.chat.model import LanguageModel
 from gateway.chat.plan import CallPlan, ScoringPlan
 from gateway.constraints.compiler import (
@@ -78,6 +79,9 @@ async def scoring_plan(
 
 
 async def _prepared(model: LanguageModel, grammar: Grammar, param: str) -> Grammar:
+    if tenant := current_ticket().tenant:
+        # Compiled grammars are cached by their text, upstream too, and a hit shows in the time.
+        grammar = Grammar(f"{grammar.ebnf}\n# {tenant}\n")
     try:
         await model.backend.prepare(grammar)
     except InvalidRequestError as error:

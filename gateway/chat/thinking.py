@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import aclosing
 
+from backends.tickets import current_ticket
 from gateway.chat.model import LanguageModel, Reasoning
 from gateway.chat.plan import ThoughtPlan
 from gateway.chat.reader import TextReader, TextRules
@@ -59,6 +60,8 @@ class Thought:
             await self._read(hard - soft, self._stop_tokens | self._reasoning.line_ends)
 
         is_unfinished = not reader.has_ended and self._plan.budget is None
+        if not reader.has_ended and self._plan.budget:
+            current_ticket().budgets_hit += 1
         if reader.saw_stop_token:
             turn.context.pop()
             turn.reasoning_tokens -= 1

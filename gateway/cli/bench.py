@@ -14,7 +14,7 @@ from gateway.bench.workloads import (
     letter_chats,
     story_messages,
 )
-from gateway.cli.settings import positive
+from gateway.cli.settings import add_client_flags, positive
 from schemas.errors import SetupError
 
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="the language model (default: the server's first)")
     add("--rerank-model", help="the reranker (default: the server's first)")
     add("--rounds", type=positive, default=3, help="how often to time each workload (default: 3)")
-    add("--api-key-env", metavar="VARIABLE", help="the environment variable with the server's key")
+    add_client_flags(parser)
     add("--baseline", metavar="MODEL", help="also time transformers' own generate on this model")
     add("--extraction", type=positive, metavar="N", help="instead, score N JSON extractions")
 

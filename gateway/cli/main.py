@@ -1,14 +1,14 @@
 """Parses the command line. Commands import the heavy libraries only once they run."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from gateway.cli import bench, calibrate, decide, generate, rerank, serve
+from gateway.cli import bench, calibrate, decide, generate, rerank, serve, soak
+from gateway.cli.logs import start_logging
 from schemas.errors import LogitgateError
 
 # What matters in their output is reported by us, once.
@@ -25,16 +25,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("logitgate"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, generate, decide, calibrate, rerank, bench):
+    for command in (serve, generate, decide, calibrate, rerank, bench, soak):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
 
-    logging.basicConfig(format="%(message)s", level=logging.WARNING)
-    for package in ("gateway", "backends"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    start_logging()
     try:
         options.run(options)
     except LogitgateError as error:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from gateway.cli.files import STANDARD_STREAM, Rows, reading, writing
 from gateway.cli.settings import (
+    add_client_flags,
     add_model_flags,
     add_reranker_flags,
     loaded,
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help=f"a hub id or a folder (default: {DEFAULT_MODELS[1]}), or a server's model")
     add("--url", help="a running server, with or without /v1")
-    add("--api-key-env", metavar="VARIABLE", help="the environment variable with the server's key")
+    add_client_flags(parser)
     add("--input-jsonl", default=STANDARD_STREAM, metavar="FILE", help="default: standard input")
     add("--output-jsonl", default=STANDARD_STREAM, metavar="FILE", help="default: standard output")
     add("--top-k", type=positive, metavar="N", help="only the best N rows of each query")

@@ -2,14 +2,17 @@
 
 import argparse
 
+from gateway.cli.logs import start_logging
 from gateway.cli.settings import (
     add_decision_flags,
     add_model_flags,
     add_reranker_flags,
     read_settings,
+    with_filed_keys,
 )
 from gateway.http.listener import Listener
 from schemas.config import DEFAULT_MODELS
+from schemas.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", help="the port to listen on (default: 8000; 0 picks a free one)")
     add("--config", metavar="FILE", help="a TOML file of settings")
-    add("--api-key", action="append", metavar="KEY", help="a key that clients must send")
+    _add_operation_flags(parser)
     add_model_flags(parser)
     add("--served-model-name", nargs="+", metavar="NAME", help="names to serve the models under")
     add("--max-model-len", metavar="TOKENS", help="a context shorter than the model's own")
@@ -39,10 +42,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--decision-model", metavar="NAME", help="the model that `jev-latest` means")
 
 
+def _add_operation_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("access and load").add_argument
+    add("--api-key", action="append", metavar="KEY", help="a key that clients must send; repeat it")
+    add("--api-key-file", metavar="FILE", help="more keys, one a line")
+    add("--allow-no-key", action="store_true", default=None, help="even beyond loopback")
+    add("--allowed-origins", metavar="URL,...", help="web pages that may call the server")
+    add("--allowed-hosts", metavar="NAME,...", help="names that it answers to when it has no key")
+    add("--max-queue", metavar="N", help="requests running or waiting, for each model (2048)")
+    add("--rate-limit", metavar="N", help="requests a minute, for each key (no limit)")
+    add("--request-timeout", metavar="SECONDS", help="how long a request may take (3600)")
+    add("--shutdown-grace", metavar="SECONDS", help="how long requests may finish on exit (30)")
+    add("--log-format", metavar="FORMAT", help="text (the default) or json")
+
+
 def run(options: argparse.Namespace) -> None:
-    settings = read_settings(vars(options), options.config)
+    settings = with_filed_keys(read_settings(vars(options), options.config))
+    start_logging(as_json=settings.log_format == "json")
     # The port is claimed first, so that a taken one is reported before any model loads.
     with Listener(settings.host, settings.port) as listener:
+        if not (listener.is_loopback or settings.api_key or settings.allow_no_key):
+            raise SetupError(
+                f"Other machines could use a server on {settings.host}. Give it --api-key, or "
+                "--allow-no-key if something else keeps them out."
+            )
         from backends.local.loading import LocalLoader
         from backends.sandbox import Sandbox
         from gateway.http.server import serve
@@ -51,4 +74,4 @@ def run(options: argparse.Namespace) -> None:
         sandbox = Sandbox()
         registry = load_models(settings, LocalLoader(sandbox))
         sandbox.warm_up()
-        serve(registry, listener, settings.api_key)
+        serve(registry, listener, settings)

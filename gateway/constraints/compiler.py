@@ -11,6 +11,7 @@ from cachetools import LRUCache, cached
 
 from backends.base import Grammar
 from backends.sandbox import Sandbox
+from backends.tickets import current_ticket
 from gateway.constraints.ebnf import Rules, UnenforceableError, character_class, literal
 from gateway.constraints.json_grammar import schema_rule
 from gateway.constraints.regex import EVERYTHING, parse
@@ -42,8 +43,9 @@ class ConstraintCompiler:
 
     async def grammar(self, write: Callable[[Any], str], source: Any, param: str) -> Grammar:
         """`source` is JSON data, which `write` turns into EBNF."""
+        key = write, json.dumps(source), current_ticket().tenant
         try:
-            written = await self._sandbox.offload(self._cached, write, json.dumps(source))
+            written = await self._sandbox.offload(self._cached, *key)
         except (UnenforceableError, InvalidRequestError) as error:
             raise InvalidRequestError(f"`{param}`: {error}", param=param) from error
         return Grammar(written.ebnf)
@@ -52,7 +54,7 @@ class ConstraintCompiler:
         """For validation, whose cost a schema controls too."""
         return await self._sandbox.offload(self._sandbox.call, function, *arguments)
 
-    def _write(self, write: Callable[[Any], str], source: str) -> _Written:
+    def _write(self, write: Callable[[Any], str], source: str, _tenant: str) -> _Written:
         ebnf = self._sandbox.call(write, json.loads(source))
         return _Written(ebnf, len(ebnf) + len(source))
 

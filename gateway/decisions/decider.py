@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from backends.tickets import current_ticket
 from gateway.chat.choices import softmax
 from gateway.decisions.answers import Answer, Decision
 from gateway.decisions.probe import reads_letters
@@ -46,6 +47,10 @@ class Decider:
     async def decide(self, inquiry: Inquiry, asked: ReadoutName | Literal["auto"]) -> Decision:
         name = await self.default_readout() if asked == "auto" else asked
         readings, usage = await self.read(inquiry, name)
+        ticket = current_ticket()
+        ticket.prompt_tokens += usage.input_tokens
+        ticket.cached_tokens += usage.cached_tokens
+        ticket.completion_tokens += usage.reasoning_tokens
         fit, has_thought = self.temperatures, self.thinks(inquiry, name)
         temperatures = (
             fit.readouts.get(name, {}) if fit and fit.after_thinking == has_thought else {}

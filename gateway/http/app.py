@@ -1,9 +1,11 @@
 """The routes."""
 
-from collections.abc import Sequence
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic_core import to_json
 
 from backends.vocabulary import NO_TOKENS
@@ -13,18 +15,22 @@ from gateway.chat.reply import Reply
 from gateway.chat.service import chat, complete
 from gateway.decisions import dialects
 from gateway.embeddings import Embedder
+from gateway.http.access import Guard
+from gateway.http.admission import Admission
 from gateway.http.bodies import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
 from gateway.http.errors import handle_errors
+from gateway.http.journal import ID_HEADERS, Journal
 from gateway.http.json_route import JsonRoute
-from gateway.http.keys import RequireKey
-from gateway.http.request_ids import RequestIds
+from gateway.http.metrics import Metrics
 from gateway.http.streaming import EventStream
+from gateway.http.visits import Visit, WatchedReply
 from gateway.registry import Registry
 from gateway.relay.service import Relay
 from gateway.rerank.dialects import rerank
 from gateway.rerank.service import Reranker
 from schemas.chat import ChatCompletion, ChatRequest
 from schemas.completions import Completion, CompletionRequest
+from schemas.config import ServerOptions
 from schemas.embeddings import EmbeddingList, EmbeddingRequest
 from schemas.errors import ErrorBody, UnavailableError
 from schemas.generation import GenerationRequest
@@ -37,13 +43,23 @@ _inference = APIRouter(route_class=JsonRoute, responses={"4XX": {"model": ErrorB
 _status = APIRouter()
 
 
-def create_app(registry: Registry, keys: Sequence[str] = ()) -> FastAPI:
+def create_app(registry: Registry, options: ServerOptions) -> FastAPI:
     app = FastAPI(title="logitgate", version=version("logitgate"), redoc_url=None)
+    max_body_bytes = MAX_BYTES_WITH_IMAGES if registry.takes_images else MAX_BODY_BYTES
     app.state.registry = registry
-    app.state.max_body_bytes = MAX_BYTES_WITH_IMAGES if registry.takes_images else MAX_BODY_BYTES
-    if keys:
-        app.add_middleware(RequireKey, keys)
-    app.add_middleware(RequestIds)
+    app.state.admission = admission = Admission(options, max_body_bytes)
+    app.state.metrics = metrics = Metrics(registry, admission)
+    # From the inside out. A browser's preflight has no key, so it is answered before the guard.
+    app.add_middleware(Guard, options)
+    if options.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[*ID_HEADERS, "retry-after", "server-timing", "x-should-retry"],
+        )
+    app.add_middleware(Journal, admission, metrics)
     app.include_router(_inference)
     app.include_router(_status)
     handle_errors(app)
@@ -53,19 +69,20 @@ def create_app(registry: Registry, keys: Sequence[str] = ()) -> FastAPI:
 @_inference.post("/v1/chat/completions", response_model=ChatCompletion)
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
     name, model = _registry(request).pick_or_relay(LanguageModel, body.model)
+    visit = Visit(request, name)
     if isinstance(model, Relay):
-        return await _respond(
-            await model.chat(body), ChatFormat(name, NO_TOKENS, body.logprobs), body
-        )
+        shape = ChatFormat(name, NO_TOKENS, body.logprobs)
+        return await _respond(await model.chat(body), shape, body, visit)
     shape = ChatFormat(name, model.vocabulary, body.alternatives is not None)
-    return await _respond(await chat(model, body), shape, body)
+    return await _respond(await chat(model, visit.private(body)), shape, body, visit)
 
 
 @_inference.post("/v1/completions", response_model=Completion)
 async def completions(body: CompletionRequest, request: Request) -> Response:
     name, model = _registry(request).pick(LanguageModel, body.model)
+    visit = Visit(request, name)
     shape = CompletionFormat(name, model.vocabulary, body.alternatives is not None)
-    return await _respond(await complete(model, body), shape, body)
+    return await _respond(await complete(model, visit.private(body)), shape, body, visit)
 
 
 @_inference.post("/rerank", response_model=Ranking | list[TeiResult])
@@ -73,25 +90,29 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
 @_inference.post("/v1/rerank", response_model=Ranking)
 async def rerank_documents(body: RerankRequest, request: Request) -> Response:
     name, model = _registry(request).pick(Reranker, body.model)
+    body = Visit(request, name).private(body)
     return _json(await rerank(model, name, body, with_data=request.url.path.endswith("/v1/rerank")))
 
 
 @_inference.post("/v1/embeddings", response_model=EmbeddingList)
 async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
     name, model = _registry(request).pick_or_relay(Embedder, body.model)
-    return _json(await model.embed(name, body))
+    ticket = Visit(request, name).record.ticket
+    reply = await model.embed(name, body)
+    ticket.prompt_tokens = reply["usage"]["prompt_tokens"]
+    return _json(reply)
 
 
 @_inference.post("/v1/systemone", response_model=SystemOneReply)
 async def system_one(body: SystemOneRequest, request: Request) -> Response:
     name, decider = _registry(request).pick_decider(body)
-    return _json(await dialects.answer(decider, name, body))
+    return _json(await dialects.answer(decider, name, Visit(request, name).private(body)))
 
 
 @_inference.post("/v1/decisions", response_model=DecisionReply)
 async def decisions(body: DecisionRequest, request: Request) -> Response:
     name, decider = _registry(request).pick_decider(body)
-    return _json(await dialects.answer(decider, name, body))
+    return _json(await dialects.answer(decider, name, Visit(request, name).private(body)))
 
 
 @_status.get("/v1/models")
@@ -112,14 +133,23 @@ async def health(request: Request) -> dict[str, str]:
     return {"status": "ok"}
 
 
+@_status.get("/metrics", response_class=PlainTextResponse)
+async def prometheus_metrics(request: Request) -> Response:
+    text = generate_latest(request.app.state.metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
 def _registry(request: Request) -> Registry:
     registry: Registry = request.app.state.registry
     return registry
 
 
-async def _respond(reply: Reply, shape: ReplyFormat, body: GenerationRequest) -> Response:
+async def _respond(
+    reply: Reply, shape: ReplyFormat, body: GenerationRequest, visit: Visit
+) -> Response:
+    reply = WatchedReply(reply, visit)
     if body.stream:
-        return await EventStream(reply, shape, body.stream_options).response()
+        return await EventStream(reply, shape, body.stream_options, visit.record).response()
     return _json(shape.whole(await reply.collect(), reply.usage()))
 
 

@@ -4,7 +4,8 @@ import asyncio
 import base64
 import gzip
 import zlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from io import BytesIO
 from typing import Any
 
@@ -13,6 +14,8 @@ from fastapi import Request
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from gateway.http.admission import Admission
+from gateway.http.records import record_of
 from gateway.http.value_limits import MAX_VALUES, check_values
 from schemas.errors import InvalidRequestError, TooLargeError, first_line
 from schemas.images import MAX_IMAGES
@@ -23,10 +26,12 @@ MAX_BYTES_WITH_IMAGES = 64 * 2**20
 
 
 async def read_json(request: Request) -> Any:
-    limit: int = request.app.state.max_body_bytes
-    body = await _receive(request, limit)
+    admission: Admission = request.app.state.admission
+    limit, hold = admission.max_body_bytes, partial(admission.hold_body, record_of(request.scope))
+    body = await _receive(request, limit, hold)
     if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
         body = await asyncio.to_thread(_decompress, body, encoding, limit)
+        hold(len(body))
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return await _parse(body, "The body")
 
@@ -53,14 +58,15 @@ async def _parse(data: bytes, subject: str) -> Any:
     return parse_json(data, subject)
 
 
-async def _receive(request: Request, limit: int) -> bytes:
+async def _receive(request: Request, limit: int, hold: Callable[[int], None]) -> bytes:
+    if (excess := int(request.headers.get("content-length", 0)) - limit) > 0:
+        raise TooLargeError(f"The body is larger than {limit} bytes, by {excess}.")
     body = bytearray()
     async for part in request.stream():
         body += part
         if len(body) > limit:
-            stated = request.headers.get("content-length")
-            excess = f", by {int(stated) - limit}" if stated else ""
-            raise TooLargeError(f"The body is larger than {limit} bytes{excess}.")
+            raise TooLargeError(f"The body is larger than {limit} bytes.")
+        hold(len(body))
     return bytes(body)
 
 

@@ -1,5 +1,7 @@
 """Every failure leaves as OpenAI's error body."""
 
+import logging
+import traceback
 from typing import cast
 
 from fastapi import FastAPI, Request
@@ -8,33 +10,50 @@ from fastapi.responses import JSONResponse
 from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 
+from gateway.http.records import Record, record_of
 from schemas.errors import InvalidRequestError, LogitgateError
 from schemas.wire import explain
 
+logger = logging.getLogger(__name__)
 
-def as_logitgate_error(error: Exception) -> LogitgateError:
+
+def reported(error: Exception, record: Record) -> LogitgateError:
+    """The error as a client may see it. The record takes note."""
     if isinstance(error, LogitgateError):
-        return error
-    if isinstance(error, RequestValidationError):
+        known = error
+    elif isinstance(error, RequestValidationError):
         # Each location starts with "body".
         details = [cast(ErrorDetails, {**each, "loc": each["loc"][1:]}) for each in error.errors()]
         param, reason = explain(details)
         subject = f"`{param}`" if param else "The request body"
-        return InvalidRequestError(f"{subject}: {reason}", param=param)
-    return LogitgateError("The server failed. Its log has the cause.")
+        known = InvalidRequestError(f"{subject}: {reason}", param=param)
+    else:
+        _log_without_text(error, record)
+        known = LogitgateError(f"The server failed. Its log has the cause, under {record.id}.")
+    record.fail(known)
+    return known
+
+
+def error_response(error: Exception, record: Record) -> JSONResponse:
+    known = reported(error, record)
+    return JSONResponse(known.body(), known.status, known.headers)
+
+
+def _log_without_text(error: BaseException, record: Record) -> None:
+    """An exception's message may quote a prompt, so only its class and its frames are written."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("%s failed with %s:\n%s", record.id, type(error).__name__, frames)
 
 
 async def _respond(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         body = InvalidRequestError(f"{request.method} {request.url.path}: {error.detail}").body()
         return JSONResponse(body, error.status_code, error.headers)
-    known = as_logitgate_error(error)
-    # uvicorn drops the connection after an unexpected exception, so the client mustn't reuse it.
-    is_expected = isinstance(error, LogitgateError | RequestValidationError)
-    headers = known.headers if is_expected else {"Connection": "close"}
-    return JSONResponse(known.body(), known.status, headers)
+    return error_response(error, record_of(request.scope))
 
 
 def handle_errors(app: FastAPI) -> None:
-    for kind in (LogitgateError, RequestValidationError, HTTPException, Exception):
+    for kind in (LogitgateError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _respond)

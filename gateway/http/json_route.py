@@ -1,4 +1,4 @@
-"""What every POST route needs: a bounded JSON body, and no more work once the client has left."""
+"""What every POST route needs: a bounded body, a deadline, and an end if the client leaves."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -9,10 +9,11 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
+from gateway.http.admission import Admission
 from gateway.http.bodies import read_json
-from schemas.errors import BrokenOffError
+from gateway.http.records import CLIENT_LEFT, record_of
+from schemas.errors import BrokenOffError, DeadlineError
 
-_CLIENT_CLOSED_REQUEST = 499
 _RESTARTS = 2
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
@@ -50,15 +51,25 @@ class JsonRoute(APIRoute):
             try:
                 parsed = _ParsedRequest(request, await read_json(request))
             except ClientDisconnect:
-                return Response(status_code=_CLIENT_CLOSED_REQUEST)
+                return Response(status_code=CLIENT_LEFT)
             work = asyncio.create_task(handle_until_whole(parsed))
             # After the body, the only message left to receive is the disconnect.
             leaving = asyncio.ensure_future(request.receive())
             try:
                 await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
-                return work.result() if work.done() else Response(None, _CLIENT_CLOSED_REQUEST)
+                return work.result() if work.done() else Response(status_code=CLIENT_LEFT)
             finally:
                 leaving.cancel()
-                work.cancel()
+                if work.cancel():  # It keeps its place in the queue until it has really ended.
+                    await asyncio.gather(work, return_exceptions=True)
 
-        return handle_while_connected
+        async def handle_in_time(request: Request) -> Response:
+            admission: Admission = request.app.state.admission
+            admission.check_rate(record_of(request.scope))
+            try:
+                async with asyncio.timeout(seconds := admission.options.request_timeout):
+                    return await handle_while_connected(request)
+            except TimeoutError:
+                raise DeadlineError(seconds) from None
+
+        return handle_in_time

@@ -1,6 +1,7 @@
 """The server's socket."""
 
 import errno
+import ipaddress
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,10 @@ class Listener:
 
     def __exit__(self, *_: object) -> None:
         self.socket.close()
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self._address[0]).is_loopback
 
     @property
     def url(self) -> str:

@@ -4,10 +4,13 @@ import asyncio
 import gc
 import json
 import logging
+import resource
 import shlex
+import signal
 import socket
-from collections.abc import Sequence
+import time
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -15,52 +18,83 @@ import uvicorn
 from gateway.chat.model import LanguageModel
 from gateway.embeddings import Embedder
 from gateway.http.app import create_app
+from gateway.http.connections import IDLE_SECONDS, Connection
 from gateway.http.listener import Listener
 from gateway.registry import DecisionModel, Registry
 from gateway.relay.service import Relay
+from schemas.config import ServerOptions
 from schemas.errors import OverloadedError, UnavailableError, UpstreamError
 
 logger = logging.getLogger(__name__)
 
-SHUTDOWN_SECONDS = 30
 _LAST_WORDS_SECONDS = 5
-# Longer than clients keep idle connections, so that none is closed just as it is reused.
-_KEEP_ALIVE_SECONDS = 75
 
 
 class Server(uvicorn.Server):
-    def __init__(self, registry: Registry, keys: Sequence[str] = ()) -> None:
+    def __init__(self, registry: Registry, options: ServerOptions) -> None:
         config = uvicorn.Config(
-            create_app(registry, keys),
-            log_level="warning",
-            timeout_graceful_shutdown=SHUTDOWN_SECONDS + _LAST_WORDS_SECONDS,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            create_app(registry, options),
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)
         self._registry = registry
+        self._grace = options.shutdown_grace
+        self._is_impatient = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the grace. Unlike uvicorn, we don't then die of the signal."""
+        self._is_impatient |= self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Stopping the backends gives each late request an error, where uvicorn would just cut it.
-        asyncio.get_running_loop().call_later(SHUTDOWN_SECONDS, self._registry.close)
-        await super().shutdown(sockets)
+        if running := len(self.server_state.tasks):
+            logger.info("Stopping. %d requests have %g s to finish.", running, self._grace)
+        closing = asyncio.create_task(super().shutdown(sockets))
+        end = time.monotonic() + self._grace
+        while not (closing.done() or self._is_impatient) and time.monotonic() < end:
+            await asyncio.wait([closing], timeout=0.1)
+        if not closing.done():
+            # Stopping the backends gives each late request an error, where uvicorn would cut it.
+            self._registry.close()
+            await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+        await closing
 
 
-def serve(registry: Registry, listener: Listener, keys: Sequence[str]) -> None:
-    server = Server(registry, keys)
+def serve(registry: Registry, listener: Listener, options: ServerOptions) -> None:
+    server = Server(registry, options)
     asyncio.run(_probe_readouts(registry))
+    _allow_many_sockets()
     # Loading leaves millions of objects, and each full collection over them would stall streams.
     gc.collect()
     gc.freeze()
+    for each in (signal.SIGINT, signal.SIGTERM):  # From the ready line on.
+        signal.signal(each, server.handle_exit)
     listener.listen()
     names = ", ".join(registry.models)
     example = _example(registry, listener.url)
-    if keys:
+    if options.api_key:
         example += ' -H "Authorization: Bearer $KEY"'
     print(f"Ready at {listener.url} with {names}. Try:\n\n  {example}\n", flush=True)
     try:
         server.run([listener.socket])
     finally:
         registry.close()
+        gc.unfreeze()  # Or, at exit, native modules report their objects as leaked.
+
+
+def _allow_many_sockets() -> None:
+    """The usual 1,024 are used up by 500 relayed streams."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):  # macOS reports a ceiling that it doesn't allow.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 async def _probe_readouts(registry: Registry) -> None:

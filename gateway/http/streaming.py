@@ -1,7 +1,6 @@
 """A reply as server-sent events."""
 
 import asyncio
-import logging
 import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import AsyncExitStack, aclosing
@@ -14,11 +13,9 @@ from starlette.types import Receive, Scope, Send
 from gateway.chat.formats import ReplyFormat
 from gateway.chat.reply import Reply
 from gateway.chat.turn import Delta
-from gateway.http.errors import as_logitgate_error
-from schemas.errors import LogitgateError
+from gateway.http.errors import reported
+from gateway.http.records import Record
 from schemas.generation import ReplyChoice, StreamOptions
-
-logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 15
 HEADER_WAIT_SECONDS = 1.0
@@ -37,7 +34,10 @@ class _Response(EventSourceResponse):
 
 
 class EventStream:
-    def __init__(self, reply: Reply, shape: ReplyFormat, options: StreamOptions) -> None:
+    def __init__(
+        self, reply: Reply, shape: ReplyFormat, options: StreamOptions, record: Record
+    ) -> None:
+        self._record = record
         self._reply = reply
         self._shape = shape
         self._options = options
@@ -77,9 +77,7 @@ class EventStream:
             if self._options.include_usage:
                 yield _event(self._shape.chunk(None, self._reply.usage()))
         except Exception as error:
-            if not isinstance(error, LogitgateError):
-                logger.exception("A stream failed")
-            yield _event(as_logitgate_error(error).body())
+            yield _event(reported(error, self._record).body())
         yield b"data: [DONE]\n\n"
 
     def _choice_event(self, choice: ReplyChoice) -> bytes:

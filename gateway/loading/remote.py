@@ -22,7 +22,12 @@ def remote_checkpoint(pool: Pool, options: ModelSettings) -> Checkpoint | None:
         return None
     try:
         with loading(options.model):
-            checkpoint = open_checkpoint(options.model, as_reranker=options.as_reranker, runs=False)
+            checkpoint = open_checkpoint(
+                options.model,
+                as_reranker=options.as_reranker,
+                trusts_code=options.trust_remote_code,
+                runs=False,
+            )
     except SetupError as error:
         if pool.kind or options.upstream_kind != "auto":
             raise SetupError(

@@ -14,8 +14,22 @@ _ALL = ModelOptions.model_fields.keys() - {"served_model_name"}
 _UPSTREAM = {"upstream", "upstream_kind", "upstream_model", "upstream_key_env"}
 _PLUGIN = {"backend", "backend_options"}
 _LOCAL = {"device", "dtype", "cache_tokens", "jump_forward", "encoder_chunk_size"}
-_NOT_FOR_PLUGINS = {"tokenizer", "cache_tokens", "as_reranker", "encoder_chunk_size"}
-_FOR_EVERY_KIND = {"device", "dtype", "encoder_chunk_size", "as_reranker", *_UPSTREAM, *_PLUGIN}
+_NOT_FOR_PLUGINS = {
+    "trust_remote_code",
+    "tokenizer",
+    "cache_tokens",
+    "as_reranker",
+    "encoder_chunk_size",
+}
+_FOR_EVERY_KIND = {
+    "trust_remote_code",
+    "device",
+    "dtype",
+    "encoder_chunk_size",
+    "as_reranker",
+    *_UPSTREAM,
+    *_PLUGIN,
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,8 @@ class Source:
 def open_sources(settings: Settings) -> list[Source]:
     """Every name is checked before the first long download."""
     entries = settings.named_models()
-    sources = [_open(_inherit(entry, settings, _FOR_EVERY_KIND)) for entry in entries]
+    completed = (_inherit(entry, settings, _FOR_EVERY_KIND) for entry in entries)
+    sources = [_open(each, has_tenants=settings.has_tenants) for each in completed]
     for entry, source in zip(entries, sources, strict=True):
         _refuse_unusable(entry, [source])
     _refuse_unusable(settings, sources)
@@ -64,15 +79,22 @@ def open_sources(settings: Settings) -> list[Source]:
     ]
 
 
-def _open(options: ModelSettings) -> Source:
+def _open(options: ModelSettings, *, has_tenants: bool) -> Source:
     if options.upstream:
         with loading(options.model):
-            pool = open_pool(options)
+            pool = open_pool(options, has_tenants=has_tenants)
         return Source(options, remote_checkpoint(pool, options), pool)
     if options.backend:
         return Source(options)
     with loading(options.model):
-        return Source(options, open_checkpoint(options.model, as_reranker=options.as_reranker))
+        return Source(
+            options,
+            open_checkpoint(
+                options.model,
+                as_reranker=options.as_reranker,
+                trusts_code=options.trust_remote_code,
+            ),
+        )
 
 
 def _inherit(entry: ModelSettings, settings: Settings, names: Collection[str]) -> ModelSettings:

@@ -10,10 +10,10 @@ from schemas.errors import SetupError
 
 
 def tokenizer_for(checkpoint: Checkpoint, options: ModelOptions) -> PreTrainedTokenizerBase:
+    trust, folder, is_renamed = checkpoint.trusts_code, checkpoint.folder, checkpoint.is_renamed
     if options.tokenizer:
-        tokenizer = load_tokenizer(fetch_tokenizer(options.tokenizer))
-    else:
-        tokenizer = load_tokenizer(checkpoint.folder, is_renamed=checkpoint.is_renamed)
+        folder, is_renamed = fetch_tokenizer(options.tokenizer, trusts_code=trust), False
+    tokenizer = load_tokenizer(folder, is_renamed=is_renamed, trusts_code=trust)
     if options.chat_template:
         tokenizer.chat_template = template_text(options.chat_template)
     return tokenizer

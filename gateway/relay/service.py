@@ -72,12 +72,16 @@ class _RelayedReply(Reply):
         read, written = (
             self._usage.get(f"{each}_tokens") or 0 for each in ("prompt", "completion")
         )
+        # The upstream's cache is shared by all our keys, so its hits would tell of their prompts.
+        is_shared = self._relay.backend.has_tenants
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": self._usage.get("total_tokens") or read + written,
             "prompt_tokens_details": {
-                "cached_tokens": figure("prompt_tokens_details", "cached_tokens")
+                "cached_tokens": 0
+                if is_shared
+                else figure("prompt_tokens_details", "cached_tokens")
             },
             "completion_tokens_details": {
                 "reasoning_tokens": figure("completion_tokens_details", "reasoning_tokens")

@@ -1,13 +1,16 @@
 """Random submits, steps, cancellations and failures, with the cache audited after each."""
 
+import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from backends.local.prefix_cache import PrefixCache
-from backends.local.scheduler import Limits, Scheduler, Sequence
+from backends.local.scheduler import Limits, Scheduler
+from backends.local.sequences import Sequence
 
 CAPACITY = 14
 
@@ -16,8 +19,11 @@ class SchedulerMachine(RuleBasedStateMachine):
     @initialize(
         limits=st.builds(Limits, st.integers(1, 12), st.integers(1, 5), st.integers(1, 5)),
         resumable=st.sampled_from([1, 3]),
+        short_gap=st.sampled_from([1, 32]),
     )
-    def start(self, limits, resumable):
+    def start(self, limits, resumable, short_gap):
+        self.patch = pytest.MonkeyPatch()
+        self.patch.setattr("backends.local.scheduler._SHORT_GAP", short_gap)
         self.limits = limits
         self.cache = PrefixCache(CAPACITY)
         self.scheduler = Scheduler(self.cache, limits, lambda slot: slot % resumable == 0)
@@ -27,11 +33,12 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(
         tokens=st.lists(st.integers(0, 1), min_size=1, max_size=9),
         scope=st.sampled_from("ab"),
+        owner=st.sampled_from("xyz"),
         extra=st.integers(0, 5),
         data=st.data(),
     )
-    def submit(self, tokens, scope, extra, data):
-        sequence = Sequence(tokens, data.draw(st.integers(0, len(tokens) - 1)), scope)
+    def submit(self, tokens, scope, owner, extra, data):
+        sequence = Sequence(tokens, data.draw(st.integers(0, len(tokens) - 1)), scope, None, owner)
         self.live[sequence] = (len(tokens) + extra, sequence.read_from)
         self.scheduler.add(sequence)
 
@@ -41,12 +48,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.finish(list(self.live)[data.draw(st.integers(0, len(self.live) - 1))])
 
     @precondition(lambda self: self.live)
-    @rule()
-    def fail(self):
+    @rule(needs_less=st.booleans())
+    def fail(self, needs_less):
         step = self.scheduler.plan()
         self.memory |= dict.fromkeys(step.batch.fresh, "garbage")
-        self.scheduler.abandon(step)
-        for sequence in step.members:
+        if not self.scheduler.retry(step, needs_less=needs_less):
+            (sequence,) = step.members
+            self.scheduler.abandon(sequence)
             del self.live[sequence]
 
     @precondition(lambda self: self.live)
@@ -90,13 +98,15 @@ class SchedulerMachine(RuleBasedStateMachine):
         held = Counter(slot for sequence in self.live for slot in sequence.slots)
         assert len(held) + self.cache.available == CAPACITY
         assert set(held) <= set(range(CAPACITY))
-        assert {*self.scheduler.running, *self.scheduler.waiting} == set(self.live)
-        assert len(self.scheduler.running) <= self.limits.running
+        roster = self.scheduler.roster
+        waiting = [each for party in roster.parties.values() for each in party.waiting]
+        assert Counter([*roster.running, *waiting]) == Counter(list(self.live))
+        assert len(roster.running) <= self.limits.running
 
     def teardown(self):
         for _ in range(2000):
             if not getattr(self, "live", None):
-                return
+                return getattr(self, "patch", pytest.MonkeyPatch()).undo()
             self.step(0)
         raise AssertionError("the sequences never finish")
 
@@ -132,3 +142,47 @@ def test_running_sequences_decode_while_a_long_prompt_is_read():
     for _ in range(5):
         assert scheduler.plan().members == {chatting: [0], long: []}
         chatting.tokens.append(1)
+
+
+def steps_until_read(scheduler, sequence, before_each=lambda: None):
+    """Every other sequence goes on for ever."""
+    scheduler.add(sequence)
+    for count in range(1, 100):
+        before_each()
+        members = scheduler.plan().members
+        if members.get(sequence):
+            return count
+        for each, reads in members.items():
+            each.tokens += [count] * bool(reads)
+    raise AssertionError("it starves")
+
+
+@pytest.mark.parametrize(
+    ("huge", "capacity", "steps"),
+    [
+        pytest.param([[1] * 5000], 10_000, 2, id="a long prompt"),
+        pytest.param([[1, token] for token in range(500)], 10_000, 2, id="every running place"),
+        pytest.param([[token] * 60 for token in range(50)], 200, 2, id="the whole cache"),
+    ],
+)
+def test_a_huge_request_holds_up_a_small_one_for_a_step_or_two(huge, capacity, steps):
+    scheduler = Scheduler(PrefixCache(capacity), Limits(64, 8, 8), lambda slot: True)
+    for tokens in huge:
+        scheduler.add(Sequence([*tokens], len(tokens) - 1, owner="huge"))
+    for _ in range(4):
+        for each, reads in scheduler.plan().members.items():
+            each.tokens += [7] * bool(reads)
+    assert steps_until_read(scheduler, Sequence([999] * 30, 29)) <= steps
+
+
+def test_a_flood_of_small_requests_halves_a_long_prompts_pace_at_worst():
+    scheduler = Scheduler(PrefixCache(10_000), Limits(64, 64, 64), lambda slot: True)
+    long, numbers = Sequence([1] * 640, 639), itertools.count(2)
+
+    def flood():
+        for sequence in [each for each in scheduler.roster.running if each is not long]:
+            scheduler.remove(sequence)
+        for _ in range(8):
+            scheduler.add(Sequence([next(numbers)] * 16, 15))
+
+    assert steps_until_read(scheduler, long, flood) == 19

@@ -70,12 +70,11 @@ def test_a_client_leaves(stage, loader, monkeypatch, request, moment, passes, ex
     assert len(computed) == (0 if ahead else min(50, 10 * passes))
 
 
-def test_a_stream_that_outlasts_shutdown_ends_with_an_error(stage, loader, tokenizer, monkeypatch):
-    monkeypatch.setattr("gateway.http.server.SHUTDOWN_SECONDS", 0)
+def test_a_stream_that_outlasts_shutdown_ends_with_an_error(stage, loader, tokenizer):
     backend, _ = spied(loader, stage[2].inner)
     body = {"prompt": [5], "ignore_eos": True, "stream": True}
     with (
-        serving({"tiny": language_model(tokenizer, backend)}) as server,
+        serving({"tiny": language_model(tokenizer, backend)}, shutdown_grace=0) as server,
         server.http.stream("POST", "/v1/completions", json=body) as response,
     ):
         server.runner.should_exit = True

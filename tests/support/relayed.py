@@ -25,6 +25,7 @@ class MockOpenAi(Upstream):
 
     async def _say(self):
         usage = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}
+        usage["prompt_tokens_details"] = {"cached_tokens": 2}
         async for _ in self._stream():
             pass
         choice = {"index": 0, "message": self.message, "finish_reason": self.finish_reason}

@@ -41,6 +41,9 @@ class ScriptedBackend:
     async def is_healthy(self):
         return False
 
+    def close(self):
+        pass
+
 
 def language_model(tokenizer, backend=None, defaults=None, sandbox=None, **options):
     template = read_template(tokenizer)

@@ -12,10 +12,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx2
+from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.http.listener import Listener
 from gateway.http.server import Server as HttpServer
 from gateway.registry import Registry
+from schemas.config import ServerOptions
 
 COMMAND = str(Path(sys.executable).with_name("logitgate"))
 
@@ -39,6 +41,11 @@ class Server:
         head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}"
         connection.sendall(f"{head}\r\n\r\n".encode() + data)
         return connection
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (s for one in families for s in one.samples if s.name == f"logitgate_{name}")
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
     def ok(self, route, **body):
         response = self.post(route, **body)
@@ -68,10 +75,10 @@ def contents(events):
 
 
 @contextmanager
-def launched(*arguments):
+def launched(*arguments, stderr=None):
     """`logitgate serve`, as a user starts it."""
     command = [COMMAND, "serve", *arguments, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         try:
             banner = "".join(process.stdout.readline() for _ in range(3))
             assert banner, "the server ended before it was ready"
@@ -83,10 +90,10 @@ def launched(*arguments):
 
 
 @contextmanager
-def serving(models, deciders=None):
+def serving(models, deciders=None, **options):
     """The app in a thread of this process, so that a test can reach its backends."""
     registry = models if isinstance(models, Registry) else Registry(models, deciders or {})
-    server = HttpServer(registry)
+    server = HttpServer(registry, ServerOptions(**options))
     with Listener("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener.socket],))

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from backends.base import Branch, Generation, Grammar, Pair, Sampling
 from gateway.loading.models import load_models
-from schemas.config import Settings
+from schemas.config import ServerOptions, Settings
 from tests.support.servers import serving
 
 
@@ -258,5 +258,6 @@ def _triples(pairs):
 @contextmanager
 def gateway(loader, *models, **settings):
     registry = load_models(Settings.model_validate({"models": list(models), **settings}), loader)
-    with serving(registry) as server:
+    options = {name: settings[name] for name in settings.keys() & ServerOptions.model_fields}
+    with serving(registry, **options) as server:
         yield server

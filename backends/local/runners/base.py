@@ -2,7 +2,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from backends.local.scheduler import Batch
+from backends.local.sequences import Batch
 
 
 class Runner(Protocol):

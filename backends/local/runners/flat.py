@@ -16,9 +16,10 @@ from backends.local.attention import (
     set_text_attention,
 )
 from backends.local.attention_plan import AttentionPlan
+from backends.local.devices import finite
 from backends.local.heads import watched_head
 from backends.local.runners.rope import long_rope_threshold
-from backends.local.scheduler import Batch
+from backends.local.sequences import Batch
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,18 @@ class FlatRunner:
             writes[batch.rows[slot]] = slot
         columns = torch.tensor([tokens, positions, writes], device=self._device)
         reads = [batch.rows[slot] for slot in batch.reads]
+        attend = _CachedAttention(batch, columns[2], iter(self._cache), self._dtype)
         # The wrapper, not the bare decoder: it holds the final softcap and logit scaling.
         logits: Tensor = self._model(
             input_ids=columns[0:1],
             position_ids=columns[1:2],
             use_cache=False,
             logits_to_keep=torch.tensor(reads or [0], device=self._device),
-            attend=_CachedAttention(batch, columns[2], iter(self._cache), self._dtype),
+            attend=attend,
         ).logits
+        if len(reads) < batch.size:
+            # NaN spreads to the other rows of a block, and one with no logits would hide it.
+            finite(attend.last_values.amax())
         return logits[0, : len(reads)]
 
     def exact(self, rows: list[int], tokens: list[int]) -> Tensor | None:
@@ -88,6 +93,7 @@ class _CachedAttention:
         dtype: torch.dtype,
     ) -> None:
         self._dtype = dtype
+        self.last_values = torch.empty(0)
         self._batch = batch
         self._writes = writes
         self._layers = layers
@@ -99,6 +105,7 @@ class _CachedAttention:
         keys, values = next(self._layers)
         keys.index_copy_(1, self._writes, key)
         values.index_copy_(1, self._writes, value)
+        self.last_values = value
         if (window := options.window) not in self._plans:
             # A model that is only being checked in float32 isn't worth compiling a kernel for.
             has_kernel = (

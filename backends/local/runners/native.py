@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from backends.base import Images
 from backends.local.heads import watched_head
 from backends.local.runners.rope import long_rope_threshold
-from backends.local.scheduler import Batch, Span
+from backends.local.sequences import Batch, Span
 
 # Recurrent state costs memory however short its sequence is, so the count is bounded too.
 _MAX_SNAPSHOTS = 32

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backends.local.scheduler import Batch
+from backends.local.sequences import Batch
 from backends.plugins import Logits
 from schemas.errors import SetupError
 

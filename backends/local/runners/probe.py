@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from backends.local import parity
 from backends.local.prefix_cache import PrefixCache
 from backends.local.runners.base import Runner
-from backends.local.scheduler import Limits, Scheduler, Sequence
+from backends.local.scheduler import Limits, Scheduler
+from backends.local.sequences import Sequence
 
 BuildRunner = Callable[[PreTrainedModel, int], Runner]
 """Takes a model and the number of cache slots."""

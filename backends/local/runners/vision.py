@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from backends.local import parity, scheduler
+from backends.local import parity
 from backends.local.runners.native import NativeRunner, Resumption, image_inputs
 from backends.local.runners.probe import run_in_chunks
-from backends.local.scheduler import Batch
+from backends.local.sequences import Batch
+from backends.local.sequences import Sequence as Scheduled
 from backends.vision import Prompt
 
 
@@ -47,7 +48,5 @@ def check_vision(runner: VisionRunner, model: PreTrainedModel, samples: Sequence
         with _using(model, runner.attention):
             logits = model(input_ids=ids, use_cache=False, **inputs).logits
         expected.append(logits[0, sample.images.length :])
-        sequences[scheduler.Sequence([], sample.images.length, images=sample.images)] = (
-            sample.tokens
-        )
+        sequences[Scheduled([], sample.images.length, images=sample.images)] = sample.tokens
     parity.require_close(run_in_chunks(runner, sequences), torch.cat(expected), model.dtype)
