@@ -21,7 +21,7 @@ import aiohttp
 from benchmarks.mock_upstream import MODEL, SLOW_TOKENS
 from gateway.http.listener import Listener
 
-ROUNDS, SECONDS, CLIENTS, STREAMS = 3, 2, 32, 1000
+ROUNDS, SECONDS, CLIENTS, STREAMS = 5, 2, 32, 1000
 BODY = {"model": MODEL, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 1}
 KEY = f"sk-{secrets.token_hex(32)}"
 ENVIRONMENT = {

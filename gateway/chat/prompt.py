@@ -1,5 +1,6 @@
 """From messages or plain text to token ids."""
 
+import asyncio
 import re
 import threading
 from collections.abc import Iterable, Iterator
@@ -31,6 +32,8 @@ _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for each in messages %}{{ each.content + '\\n' }}{% endfor %}"
 )
 _WORD_JOINER = "\u2060"
+# Such a conversation takes under a millisecond.
+_SHORT_MESSAGES, _SHORT_CHARACTERS = 8, 2048
 
 
 class Prompter:
@@ -58,7 +61,16 @@ class Prompter:
         self._added_token = re.compile("|".join(map(re.escape, tags)) or "(?!)")
         self._added_token_start = re.compile(f"(?={self._added_token.pattern}).", re.DOTALL)
         # Each call sets on the shared tokenizer whether control tokens are parsed.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+
+    async def chat_soon(self, request: ChatRequest) -> Prompt:
+        """On a thread, unless it is so short that handing it over would cost more."""
+        if not (_is_short(request) and self._lock.acquire(blocking=False)):
+            return await asyncio.to_thread(self.chat, request)
+        try:
+            return self.chat(request)
+        finally:
+            self._lock.release()
 
     def chat(self, request: ChatRequest) -> Prompt:
         if not self.has_template:
@@ -190,3 +202,12 @@ class Prompter:
             raise ContextLengthError(cause, self._context_length, param=param)
         self.check_tokens(tokens, param)
         return tokens
+
+
+def _is_short(request: ChatRequest) -> bool:
+    messages = request.messages
+    if request.tools or request.chat_template_kwargs or len(messages) > _SHORT_MESSAGES:
+        return False
+    if any(each.has_images or each.model_fields_set - {"role", "content"} for each in messages):
+        return False
+    return sum(len(each.text) for each in messages) <= _SHORT_CHARACTERS

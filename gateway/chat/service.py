@@ -26,7 +26,7 @@ _SAMPLING_FIELDS = (
 
 
 async def chat(model: LanguageModel, request: ChatRequest) -> Reply:
-    prompt = await asyncio.to_thread(model.prompter.chat, request)
+    prompt = await model.prompter.chat_soon(request)
     thought = _thought_plan(model, request, prompt.tokens)
     prefix = model.template.reply_prefix if request.opens_turn and not thought else ""
     plan = await _plan(model, request, prompt, prefix, thought, await call_plan(model, request))
