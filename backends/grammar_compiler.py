@@ -11,6 +11,7 @@ from backends.base import Grammar
 from backends.grammar_checks import check_grammar
 from backends.grammar_mask import GrammarMask, TokenIndex
 from backends.sandbox import Sandbox
+from backends.tickets import current_ticket
 from backends.vocabulary import Vocabulary
 from schemas.errors import InvalidRequestError
 
@@ -42,21 +43,23 @@ class GrammarCompiler:
         return GrammarMask(self._cached(grammar.ebnf)[0], self._index)
 
     def _compile(self, ebnf: str) -> tuple[xgrammar.CompiledGrammar, int]:
-        serialised = self._sandbox.call(_compile_in_sandbox, ebnf, self._tokenizer_json)
+        source = ebnf, self._tokenizer_json, current_ticket().tenant
+        serialised = self._sandbox.call(_compile_in_sandbox, *source)
         compiled = xgrammar.CompiledGrammar.deserialize_json(serialised, self._tokenizer)
         return compiled, compiled.memory_size_bytes + len(ebnf)
 
 
-@lru_cache(maxsize=4)
-def _compiler(tokenizer_json: str) -> tuple[xgrammar.GrammarCompiler, int]:
+@lru_cache(maxsize=8)
+def _compiler(tokenizer_json: str, _tenant: str) -> tuple[xgrammar.GrammarCompiler, int]:
+    """It caches single rules, whose hits would show one key what another has asked for."""
     tokenizer = xgrammar.TokenizerInfo.deserialize_json(tokenizer_json)
     compiler = xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_limit_bytes=32 * 2**20)
     return compiler, tokenizer.vocab_size
 
 
-def _compile_in_sandbox(ebnf: str, tokenizer_json: str) -> str:
+def _compile_in_sandbox(ebnf: str, tokenizer_json: str, tenant: str) -> str:
     check_grammar(ebnf)
-    compiler, vocabulary_size = _compiler(tokenizer_json)
+    compiler, vocabulary_size = _compiler(tokenizer_json, tenant)
     try:
         compiled = compiler.compile_grammar(ebnf)
         # A grammar whose very first mask takes too long is stopped here, not on the engine.

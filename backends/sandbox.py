@@ -11,8 +11,10 @@ import resource
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -29,6 +31,7 @@ MAX_BYTES = 2 * 2**30
 _PROCESSES = max(2, (os.cpu_count() or 1) // 4)
 # Callers wait on threads of their own, so that they never fill the event loop's default pool.
 _THREADS = 64
+_ABANDONED: ContextVar[threading.Event] = ContextVar("abandoned")
 
 
 class Sandbox:
@@ -37,7 +40,7 @@ class Sandbox:
         self._context = multiprocessing.get_context("forkserver")
         # Importing it takes seconds. Forked from a process that has, a replacement takes none.
         self._context.set_forkserver_preload(["xgrammar"])
-        self._threads = ThreadPoolExecutor(_THREADS, "logitgate-sandbox")
+        self._threads = ThreadPoolExecutor(_THREADS, "logitgate-sandbox", _hide_ctrl_c)
         self._permits = threading.Semaphore(_PROCESSES)
         self._idle: list[tuple[BaseProcess, Connection]] = []
 
@@ -47,11 +50,20 @@ class Sandbox:
 
     async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs, on a thread, a function that uses `call`."""
-        return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+        context, abandoned = copy_context(), threading.Event()
+        context.run(_ABANDONED.set, abandoned)
+        try:
+            return await asyncio.wrap_future(
+                self._threads.submit(context.run, function, *arguments)
+            )
+        finally:
+            abandoned.set()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Blocks. The function, its arguments, its result and its errors must all pickle."""
         with self._permits:
+            if (abandoned := _ABANDONED.get(None)) and abandoned.is_set():
+                raise CancelledError  # Its request ended while it waited.
             process, connection = self._take()
             try:
                 connection.send((function, arguments))
@@ -85,6 +97,12 @@ class Sandbox:
         timed_out = exit_code == -signal.SIGALRM
         cost = f"takes more than {self._seconds:g} s" if timed_out else "is too large or too deep"
         return InvalidRequestError(f"The constraint {cost} to compile.")
+
+
+def _hide_ctrl_c() -> None:
+    """The fork server inherits this thread's mask, and can't ignore the signal until it is up."""
+    resource_tracker.ensure_running()  # Starting it would undo the mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
 
 
 def _serve(connection: Connection, seconds: float) -> None:

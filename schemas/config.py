@@ -74,6 +74,8 @@ class ModelOptions(Wire):
     chat_template: Name | None = None
     tokenizer: Name | None = None
     jump_forward: bool = True
+    prompt_lookup: bool = True
+    gpu_memory_utilization: float = Field(0.8, gt=0, lt=1)
     reasoning_start: Name | None = None
     reasoning_end: Name | None = None
     reasoning_closing: Name | None = None

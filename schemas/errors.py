@@ -1,5 +1,6 @@
 """The one error tree. The HTTP layer and the command line each translate it once."""
 
+import traceback
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -145,3 +146,10 @@ def require_at_most(limit: int, count: int, things: str, param: str) -> None:
 def first_line(error: BaseException) -> str:
     """What a library's exception says, without the advice that often follows."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def without_message(error: BaseException) -> str:
+    """For the log: its class and its frames. An exception's message may quote a prompt."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"

@@ -4,12 +4,12 @@ A model runs on a flat, unpadded batch shaped (1, tokens), and is handed an `att
 knows which tokens belong together. transformers passes it down to every attention layer.
 """
 
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
+
+from backends.local.ops import AttentionOptions
 
 FLAT_ATTENTION = "logitgate"
 
@@ -34,18 +34,11 @@ class NotFlatError(Exception):
     """The model does something that a flat batch would get wrong."""
 
 
-@dataclass(frozen=True, slots=True)
-class AttentionOptions:
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-
-
 class Attend(Protocol):
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """Takes (heads, tokens, size) and returns (tokens, heads, size)."""
+        """Each is shaped (tokens, heads, size)."""
 
 
 def _flat_attention(
@@ -70,7 +63,8 @@ def _flat_attention(
             raise NotFlatError(f"its attention takes `{name}`")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     options = AttentionOptions(scale, sliding_window, softcap)
-    return attend(query[0], key[0], value[0], options).unsqueeze(0), None
+    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    return attend(query, key, value, options).unsqueeze(0), None
 
 
 AttentionInterface.register(FLAT_ATTENTION, _flat_attention)
@@ -80,24 +74,3 @@ def set_text_attention(model: PreTrainedModel, name: str) -> None:
     """Leaves a vision tower as it is."""
     is_composite = model.config.get_text_config() is not model.config
     model.set_attn_implementation({"text_config": name} if is_composite else name)
-
-
-def dense_attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
-) -> Tensor:
-    """bmm, softmax, bmm: on a CPU in bfloat16, much faster than torch's fused attention.
-
-    Shapes are those of `Attend`; `bias` is (queries, keys), and -inf where a key is hidden.
-    """
-    heads, rows, size = query.shape
-    # The query heads that share a key head become extra rows, so no key is repeated.
-    scores = torch.bmm(query.reshape(len(key), -1, size), key.mT)
-    by_head, scale = scores.view(heads, rows, -1), options.scale
-    if options.softcap:
-        by_head.mul_(scale / options.softcap).tanh_()
-        scale = options.softcap
-    if bias is None:
-        by_head.mul_(scale)
-    else:
-        torch.add(bias, by_head, alpha=scale, out=by_head)
-    return torch.bmm(scores.softmax(-1), value).view(heads, rows, -1).transpose(0, 1)

@@ -9,7 +9,7 @@ import torch
 
 from backends.local.devices import failed_pass
 from backends.local.worker import Letter, Mailbox, StepLoop, Worker
-from schemas.errors import InvalidRequestError, LogitgateError, first_line
+from schemas.errors import InvalidRequestError, LogitgateError
 
 logger = logging.getLogger(__name__)
 
@@ -74,18 +74,14 @@ class BatchEngine(Generic[Item, Result]):
             if len(batch) == 1:
                 self._fail(batch[0][0], error)
                 return
-            logger.warning("Running a failed pass again, in halves: %s", first_line(error))
+            logger.warning("Running a pass again in halves, after %s", type(error).__name__)
         # Outside the handler, whose traceback holds the failed pass's memory.
         self._attempt(batch[: len(batch) // 2])
         self._attempt(batch[len(batch) // 2 :])
 
     def _fail(self, request: _Request[Item, Result], error: Exception) -> None:
         self.remove(request)
-        if isinstance(error, InvalidRequestError):
-            request.error = error
-        else:
-            logger.error("A forward pass failed", exc_info=error)
-            request.error = failed_pass(error)
+        request.error = error if isinstance(error, InvalidRequestError) else failed_pass(error)
 
     def _take(self) -> list[tuple[_Request[Item, Result], Item]]:
         """One item from each request in turn, so that a large request delays a small one little."""

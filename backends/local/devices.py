@@ -1,16 +1,20 @@
 """What to run on, in which precision, and how much of it to use."""
 
 import ctypes
+import logging
 import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
 
 from schemas.config import Dtype
-from schemas.errors import BackendError, DeviceMemoryError, SetupError
+from schemas.errors import BackendError, DeviceMemoryError, SetupError, without_message
+
+logger = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 640 * 2**20
 
@@ -19,16 +23,29 @@ _CPU_CACHE_BYTES = 640 * 2**20
 class Tuning:
     step_tokens: int
     encoder_tokens: int
-    block_rows: int
-    """Queries in one attention block; on a CPU, few enough that their scores stay in its cache."""
-    block_overhead: int
-    """What one more attention block costs, in query-key products."""
+    cheap_rows: int
+    """Roughly how many rows of a pass take as long as reading the weights does."""
 
 
 def tuning(device: torch.device) -> Tuning:
     if device.type == "cuda":
-        return Tuning(step_tokens=2048, encoder_tokens=16384, block_rows=512, block_overhead=2**17)
-    return Tuning(step_tokens=512, encoder_tokens=1024, block_rows=128, block_overhead=2**12)
+        return Tuning(step_tokens=2048, encoder_tokens=16384, cheap_rows=128)
+    return Tuning(step_tokens=512, encoder_tokens=1024, cheap_rows=12)
+
+
+def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether our own layers are the faster. With AMX, oneDNN's products should be."""
+    if device.type == "cuda":
+        return True
+    features = torch.cpu.get_capabilities()
+    if dtype == torch.bfloat16:
+        return not features.get("amx_bf16") and bool(features.get("avx2"))
+    return dtype == torch.float32 and bool(features.get("avx2"))
+
+
+def on_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Unlike `torch.tensor`, it doesn't wait for the device to finish its work."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 def prepare_thread(device: torch.device) -> None:
@@ -61,7 +78,8 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def failed_pass(error: Exception) -> BackendError:
-    """What a client may know of a failure. torch's own text can name other processes."""
+    """Logs it, and returns what a client may know. torch's own text can name other processes."""
+    logger.error("A forward pass failed with %s", without_message(error))
     if is_out_of_memory(error):
         text = str(error)
         figures = re.findall(r"(?:ried to allocate|total capacity of|of which) [\d.]+ \w+", text)
@@ -94,11 +112,13 @@ def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def cache_capacity(device: torch.device, token_bytes: int, context_length: int) -> int:
-    """How many tokens to cache: half of a GPU's free memory; on a CPU, 640 MiB or a context."""
+def cache_capacity(
+    device: torch.device, token_bytes: int, context_length: int, gpu_share: float
+) -> int:
+    """Tokens to cache: that share of a GPU's free memory; on a CPU, 640 MiB or a context."""
     token_bytes = max(token_bytes, 1)
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0] // 2 // token_bytes
+        return int(torch.cuda.mem_get_info(device)[0] * gpu_share) // token_bytes
     wanted = max(_CPU_CACHE_BYTES // token_bytes, context_length)
     return min(wanted, psutil.virtual_memory().available // 2 // token_bytes)

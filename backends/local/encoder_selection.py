@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 
 from backends.base import Pair
 from backends.local import parity
-from backends.local.devices import finite
+from backends.local.devices import can_fuse, finite
 from backends.local.encoders import Encode, FlatEncoder, PaddedEncoder, Pool, first_position
+from backends.local.fused_encoder import is_like_bert
 from backends.local.packing import can_pack, pack_linear_layers
 
 _LENGTHS = (9, 4, 12, 11, 6)
@@ -32,6 +33,13 @@ def choose_encoder(
         expected = PaddedEncoder(model, pool, alone=True)(pairs)
     # A margin is a logit, so its natural scale is 1 however close the probes' margins lie.
     least_spread = 1 if expected.shape[1] <= 2 else 1e-6
+    if model.device.type == "cpu" and is_like_bert(model) and can_fuse(model.device, dtype):
+        with parity.attempt("Leaving its layers unfused, which is slower", logging.INFO):
+            fused = FlatEncoder(model, pool)
+            fused.fuse()
+            parity.require_close(fused(pairs), expected, dtype, least_spread)
+            return fused, usable
+        model = load()
     packs = can_pack(model.device, dtype)
     attempts = (
         (FlatEncoder, packs, "Padding its batches, which is slower"),

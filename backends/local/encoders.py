@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from backends.base import Pair
-from backends.local.attention import (
-    FLAT_ATTENTION,
-    AttentionOptions,
-    NotFlatError,
-    dense_attention,
-)
+from backends.local.attention import FLAT_ATTENTION, NotFlatError
+from backends.local.devices import on_device
+from backends.local.fused_encoder import FusedLayers
+from backends.local.ops import AttentionOptions, Ops, Plan, make_plan, ops_for
+from backends.local.packing import leave_checkpoint
 from backends.local.pooling import Pooling
 
 Encode = Callable[[Sequence[Pair]], Tensor]
@@ -22,8 +22,6 @@ Encode = Callable[[Sequence[Pair]], Tensor]
 Pool = Callable[[Sequence[Tensor]], Tensor]
 """The same from each text's final states, which are shaped (tokens, hidden)."""
 
-# Keeps the memory for scores linear in a text's length.
-_BLOCK_ROWS = 256
 # A text is padded to at most this many times its length.
 _MOST_PADDING = 1.25
 
@@ -92,6 +90,7 @@ class FlatEncoder:
             raise NotFlatError("its attention is causal")
         self._model, self._pool = model, pool
         self._device = model.device
+        self._ops = ops_for(model.device, model.dtype)
         self._first_position = first_position(model)
         self._lengths: list[int] = []
         if pool is None and model.config.model_type == "modernbert":
@@ -99,6 +98,14 @@ class FlatEncoder:
         elif pool is None:
             self._use_bert_head(model)
         model.set_attn_implementation(FLAT_ATTENTION)
+
+    def fuse(self) -> None:
+        """For a model that is built like BERT."""
+        base: Any = self._model.base_model
+        base.encoder = FusedLayers(self._model, first_only=self._pool is None)
+        if getattr(base, "pooler", None) is not None:
+            base.pooler.float()
+        leave_checkpoint(self._model)
 
     def _use_modernbert_head(self, model: Any) -> None:
         head = nn.Sequential(model.head, model.classifier).float()
@@ -129,25 +136,13 @@ class FlatEncoder:
             "token_type_ids": list(chain.from_iterable(pair.type_ids or () for pair in pairs)),
         }
         inputs = {
-            name: torch.tensor([row], device=self._device) for name, row in rows.items() if row
+            name: on_device(np.array([row]), self._device) for name, row in rows.items() if row
         }
-        output = self._model(**inputs, attend=self._attend)
+        output = self._model(**inputs, attend=_TextAttention(self._ops, self._lengths))
         if self._pool is None:
             logits: Tensor = output.logits
             return logits
         return self._pool(output.last_hidden_state[0].split_with_sizes(self._lengths))
-
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
-    ) -> Tensor:
-        parts = (tensor.split_with_sizes(self._lengths, 1) for tensor in (query, key, value))
-        return torch.cat(
-            [
-                _attend_block(queries, keys, values, start, options)
-                for queries, keys, values in zip(*parts, strict=True)
-                for start in range(0, queries.shape[1], _BLOCK_ROWS)
-            ]
-        )
 
     def _keep_first_tokens(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """(1, tokens, hidden) becomes (pairs, 1, hidden): a batch of one-token sequences."""
@@ -162,16 +157,19 @@ def _is_causal(model: PreTrainedModel) -> bool:
     return any(getattr(module, "is_causal", False) for module in model.modules())
 
 
-def _attend_block(
-    queries: Tensor, keys: Tensor, values: Tensor, start: int, options: AttentionOptions
-) -> Tensor:
-    """With a window, a token sees those that are fewer than that many places away."""
-    block, length, window = queries[:, start : start + _BLOCK_ROWS], keys.shape[1], options.window
-    if window is None or window >= length:
-        return dense_attention(block, keys, values, None, options)
-    end = start + block.shape[1]
-    low, high = max(0, start - window + 1), min(length, end + window - 1)
-    places = torch.arange(length, device=block.device)
-    is_far = (places[start:end, None] - places[low:high]).abs() >= window
-    bias = torch.zeros_like(is_far, dtype=block.dtype).masked_fill_(is_far, -torch.inf)
-    return dense_attention(block, keys[:, low:high], values[:, low:high], bias, options)
+class _TextAttention:
+    """Serves one forward pass. Each text sees all of itself, or its window, and no other."""
+
+    def __init__(self, ops: Ops, lengths: list[int]) -> None:
+        self.lengths = lengths
+        self._ops = ops
+        self._plans: dict[int, Plan] = {}
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        ops, spans = self._ops, [(length, length) for length in self.lengths]
+        if (group := query.shape[1] // key.shape[1]) not in self._plans:
+            self._plans[group] = make_plan(ops, np.arange(len(key)), spans, group, is_causal=False)
+        arrays = ops.array(query), ops.array(key.to(query.dtype)), ops.array(value.to(query.dtype))
+        return ops.tensor(ops.attend(*arrays, self._plans[group], options)).to(query.dtype)

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from backends.base import Token
-from backends.local.devices import failed_pass, finite, is_out_of_memory
+from backends.base import Chunk, Token
+from backends.local.devices import failed_pass, is_out_of_memory, on_device
 from backends.local.jobs import Decoding, Job, Scoring
 from backends.local.prefix_cache import PrefixCache
 from backends.local.runners.base import Runner
 from backends.local.sampling import pick
-from backends.local.scheduler import Limits, Scheduler, Step
+from backends.local.scheduler import Limits, Scheduler
 from backends.local.worker import Letter
-from schemas.errors import LogitgateError, first_line
+from schemas.errors import LogitgateError
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,9 @@ _BLOCK_ROWS = 8
 
 
 class LanguageEngine:
-    def __init__(self, runner: Runner, limits: Limits) -> None:
+    def __init__(self, runner: Runner, limits: Limits, cheap_rows: int = 0) -> None:
+        """With `cheap_rows`, it drafts. That needs a runner which can resume anywhere."""
+        self._cheap_rows, self._draft_rows = cheap_rows, limits.step_reads // 2
         self.runner = runner
         self.scheduler: Scheduler[Job] = Scheduler(
             PrefixCache(runner.capacity), limits, runner.can_resume
@@ -43,67 +45,87 @@ class LanguageEngine:
         step = self.scheduler.plan()
         for job in step.members:
             job.mailbox.ticket.start()
-        try:
-            logits = self.runner.forward(step.batch)
-            finite(logits.amax(-1))
-        except torch.AcceleratorError:
-            raise  # No later pass would work.
-        except Exception as error:
-            if not self.scheduler.retry(step, needs_less=is_out_of_memory(error)):
-                return self._fail(step, error)
-            logger.warning("Running a failed pass again, in halves: %s", first_line(error))
-            return []
-        try:
-            return self._read(step, logits)
-        except Exception as error:
-            return self._fail(step, error)
-
-    def _fail(self, step: Step[Job], error: Exception) -> list[Letter]:
-        logger.error("A forward pass failed", exc_info=error)
-        for job in step.members:
-            self.scheduler.abandon(job)
-        return [(job.mailbox, failed_pass(error)) for job in step.members]
-
-    def _read(self, step: Step[Job], logits: Tensor) -> list[Letter]:
         readers = [(job, rows) for job, rows in step.members.items() if rows]
         scoring = {job: rows for job, rows in readers if isinstance(job, Scoring)}
         decoding = {job: rows for job, rows in readers if isinstance(job, Decoding)}
-        return [*self._score(scoring, logits), *self._decode(decoding, logits)]
+        try:  # No job changes here, so all of it can be run again.
+            logits = self.runner.forward(step.batch)
+            chosen = _choose(_choosing(decoding), logits, is_checked=True)
+            scores = self._scores(scoring, logits)
+        except torch.AcceleratorError:
+            raise  # No later pass would work.
+        except Exception as error:
+            if self.scheduler.retry(step, needs_less=is_out_of_memory(error)):
+                logger.warning("Running a pass again in halves, after %s", type(error).__name__)
+                return []
+            return [self._fail(job, error) for job in step.members]
+        letters = list(self._record(scores))
+        for job, rows in decoding.items():
+            try:
+                letters.append((job.mailbox, self._decode(job, logits, rows, chosen.get(job))))
+            except torch.AcceleratorError:
+                raise
+            except Exception as error:
+                letters.append(self._fail(job, error))
+        return letters
 
-    def _score(self, jobs: dict[Scoring, list[int]], logits: Tensor) -> Iterator[Letter]:
+    def _fail(self, job: Job, error: Exception) -> Letter:
+        self.scheduler.abandon(job)
+        return job.mailbox, error if isinstance(error, LogitgateError) else failed_pass(error)
+
+    def _scores(
+        self, jobs: dict[Scoring, list[int]], logits: Tensor
+    ) -> dict[Scoring, list[dict[int, float]]]:
         if not jobs:
-            return
+            return {}
         wanted = {job: list(zip(rows, job.unscored, strict=False)) for job, rows in jobs.items()}
         cells = [(row, t) for reads in wanted.values() for row, tokens in reads for t in tokens]
         rows, columns = map(list, zip(*cells, strict=True))
         logprobs = iter(_logprobs(logits, rows, columns, self.runner.exact(rows, columns)))
-        for job, reads in wanted.items():
-            job.logprobs += [{token: next(logprobs) for token in tokens} for _, tokens in reads]
+        return {
+            job: [{token: next(logprobs) for token in tokens} for _, tokens in reads]
+            for job, reads in wanted.items()
+        }
+
+    def _record(self, scores: dict[Scoring, list[dict[int, float]]]) -> Iterator[Letter]:
+        for job, logprobs in scores.items():
+            job.logprobs += logprobs
             if not job.unscored:
                 self.remove(job)
                 yield job.mailbox, None
 
-    def _decode(self, jobs: dict[Decoding, list[int]], logits: Tensor) -> Iterator[Letter]:
-        choosing: dict[Decoding, int] = {}
-        for job, rows in jobs.items():
-            forced = job.unreported
-            for token, row in zip(forced, rows, strict=False):
-                job.report(_describe(token, logits[row], job.generation.alternatives))
-            if len(rows) > len(forced) and not job.finish_reason:
-                choosing[job] = rows[-1]
-        chosen = _choose(choosing, logits)
-        for job in jobs:
-            try:
-                if job in choosing:
-                    alternatives = job.generation.alternatives
-                    job.append(_describe(chosen[job], logits[choosing[job]], alternatives))
-            except LogitgateError as error:
-                self.remove(job)
-                yield job.mailbox, error
-                continue
-            if job.is_done:
-                self.remove(job)
-            yield job.mailbox, job.take_chunk()
+    def _decode(self, job: Decoding, logits: Tensor, rows: list[int], first: int | None) -> Chunk:
+        """The rows are those of its forced tokens, of its `first` choice, and of its draft."""
+        forced = job.unreported
+        for token, row in zip(forced, rows, strict=False):
+            job.report(_describe(token, logits[row], job.generation.alternatives))
+        if first is not None:
+            self._extend(job, logits, rows[len(forced) :], first)
+        if job.is_done:
+            self.remove(job)
+        elif first is not None and self._cheap_rows:
+            running = len(self.scheduler.roster.running)
+            # A row makes everyone's step longer, and a right guess saves this job a step.
+            job.guess(running / (running + self._cheap_rows), self._draft_rows // running)
+        return job.take_chunk()
+
+    def _extend(self, job: Decoding, logits: Tensor, rows: list[int], token: int) -> None:
+        """Chooses tokens for as long as they are the draft's, since only then is a row valid."""
+        guesses: list[int | None] = [*job.take_draft(), None]
+        for at, (row, drafted) in enumerate(zip(rows, guesses, strict=False)):
+            if at:
+                token = _choose({job: row}, logits)[job]
+            computed = len(job.tokens)
+            job.append(_describe(token, logits[row], job.generation.alternatives), drafted)
+            if token != drafted or job.finish_reason or len(job.tokens) > computed + 1:
+                break
+        self.scheduler.rewind(job, computed)
+
+
+def _choosing(jobs: dict[Decoding, list[int]]) -> dict[Decoding, int]:
+    """Those that have read the row after their last token, with that row."""
+    places = {job: len(job.unreported) for job in jobs if not job.finish_reason}
+    return {job: jobs[job][at] for job, at in places.items() if at < len(jobs[job])}
 
 
 def _logprobs(
@@ -124,14 +146,21 @@ def _logprobs(
     return (values - torch.cat(totals)[places]).tolist()
 
 
-def _choose(jobs: dict[Decoding, int], logits: Tensor) -> dict[Decoding, int]:
-    if not jobs:
-        return {}
+def _choose(
+    jobs: dict[Decoding, int], logits: Tensor, *, is_checked: bool = False
+) -> dict[Decoding, int]:
+    """It waits for the device once: the check of the logits comes back with the tokens."""
     # A copy: jobs with the same tokens share a row, and log-probabilities need it raw.
-    restricted = logits[list(jobs.values())].float()
+    restricted = logits[on_device([*jobs.values()], logits.device, torch.long)].float()
     for job, row in zip(jobs, restricted, strict=True):
         job.restrict(row)
-    return dict(zip(jobs, pick(restricted, [job.sampler for job in jobs]), strict=True))
+    tokens = pick(restricted, [job.sampler for job in jobs], may_wait=logits.is_cpu)
+    if is_checked:
+        tokens = torch.cat([tokens, logits.amax(-1).isfinite().all()[None]])
+    numbers = tokens.tolist()
+    if is_checked and not numbers.pop():
+        raise FloatingPointError("the logits are not finite")
+    return dict(zip(jobs, numbers, strict=True))
 
 
 def _describe(token: int, logits: Tensor, alternatives: int | None) -> Token:

@@ -34,14 +34,16 @@ def language_engines(
     devices.return_freed_memory()
     token_bytes = choice.token_bytes * (2 if image_samples else 1)  # Each engine has a cache.
     capacity = options.cache_tokens or min(
-        devices.cache_capacity(device, token_bytes, context_length), _MAX_CACHE_TOKENS
+        devices.cache_capacity(device, token_bytes, context_length, options.gpu_memory_utilization),
+        _MAX_CACHE_TOKENS,
     )
-    shared = Limits(devices.tuning(device).step_tokens, _STEP_READS, running=_STEP_READS)
+    tuning = devices.tuning(device)
+    shared = Limits(tuning.step_tokens, _STEP_READS, running=_STEP_READS)
     # Half is left for snapshots. Sequences run in turn, so more would add no throughput.
     native = replace(shared, running=_NATIVE_RUNNING, total_length=capacity // 2)
-    engine = LanguageEngine(
-        choice.build(model, capacity), shared if choice.shares_slots else native
-    )
+    limits = shared if choice.shares_slots else native
+    cheap_rows = tuning.cheap_rows if choice.shares_slots and options.prompt_lookup else 0
+    engine = LanguageEngine(choice.build(model, capacity), limits, cheap_rows)
     if image_samples:
         with parity.attempt("Taking no images"):
             build = partial(

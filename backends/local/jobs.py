@@ -1,6 +1,5 @@
 """The two things a sequence is run for: choosing tokens, and scoring given ones."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -8,13 +7,14 @@ from torch import Tensor
 from backends.base import Branch, Chunk, Generation, Token
 from backends.grammar_mask import GrammarMask
 from backends.local import sequences
-from backends.local.sampling import Sampler, apply_mask
+from backends.local.drafts import Drafter
+from backends.local.sampling import Sampler, apply_mask, ban
 from backends.local.worker import Mailbox
 from schemas.generation import FinishReason
 
 
 class Decoding(sequences.Sequence):
-    """Its tokens are the prompt, the reply as far as it was reported, and then forced tokens."""
+    """Its tokens are the prompt, the reply as far as it was reported, forced tokens and a draft."""
 
     def __init__(self, generation: Generation, mailbox: Mailbox[Chunk]) -> None:
         prompt, scope = generation.prompt, generation.cache_scope
@@ -23,19 +23,25 @@ class Decoding(sequences.Sequence):
         self.sampler = Sampler(generation.sampling, prompt, generation.replied)
         self.mailbox = mailbox
         self.finish_reason: FinishReason | None = None
+        self.draft: list[int] = []
+        self._drafter = Drafter()
         self._mask: GrammarMask | None = None
         self._jumps = False
         self._reported = len(prompt)
         self._outbox: list[Token] = []
 
     @property
+    def _length(self) -> int:
+        return len(self.tokens) - len(self.draft)
+
+    @property
     def _room(self) -> int:
-        return len(self.generation.prompt) + self.generation.max_tokens - len(self.tokens)
+        return len(self.generation.prompt) + self.generation.max_tokens - self._length
 
     @property
     def unreported(self) -> list[int]:
         """Forced tokens that wait for their log-probabilities."""
-        return self.tokens[self._reported :]
+        return self.tokens[self._reported : self._length]
 
     @property
     def is_done(self) -> bool:
@@ -50,14 +56,25 @@ class Decoding(sequences.Sequence):
         generation = self.generation
         self.sampler.adjust(logits)
         if generation.banned_tokens:
-            logits[list(generation.banned_tokens)] = -math.inf
+            ban(generation.banned_tokens, logits)
         if generation.max_tokens - self._room < generation.min_tokens:
-            logits[list(generation.stop_tokens)] = -math.inf
+            ban(generation.stop_tokens, logits)
         if self._mask is not None:
             apply_mask(self._mask.bits, logits)
 
-    def append(self, token: Token) -> None:
+    def guess(self, row_cost: float, most: int) -> None:
+        self.draft = self._drafter.draft(self.tokens, row_cost)[: min(most, self._room - 1)]
+        self.tokens += self.draft
+
+    def take_draft(self) -> list[int]:
+        del self.tokens[self._length :]
+        draft, self.draft = self.draft, []
+        return draft
+
+    def append(self, token: Token, drafted: int | None) -> None:
         """Adds the token that the model chose, and any that must follow it."""
+        self._drafter.learn(token.id, drafted)
+        self.read_from = len(self.tokens)
         self._extend([token.id])
         self.report(token)
         if token.id in self.generation.stop_tokens:

@@ -84,7 +84,11 @@ def pack_linear_layers(model: nn.Module, spare: Sequence[nn.Module] = ()) -> Non
             # Exact types: a subclass may do more than multiply.
             if (type(layer) is nn.Linear or type(layer) is Conv1D) and layer not in spare:
                 setattr(parent, name, PackedLinear([layer]))
-    # What is left still points into the mapped checkpoint, and would keep all of it in memory.
+    leave_checkpoint(model)
+
+
+def leave_checkpoint(model: nn.Module) -> None:
+    """What a pass has left points into the mapped file, and would keep all of it in memory."""
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()
 

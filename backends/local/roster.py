@@ -29,7 +29,8 @@ class Roster(Generic[SequenceT]):
         self.running: dict[SequenceT, None] = {}
         """Both are in order of arrival."""
         self.owed: Party[SequenceT] | None = None
-        """It has nothing running and found no room, so it gets the next that there is."""
+        """It has nothing running and found no room, so it is always tried first."""
+        self._awaited: list[SequenceT] = []
         self._favours_small = True
 
     def add(self, sequence: SequenceT) -> None:
@@ -59,6 +60,12 @@ class Roster(Generic[SequenceT]):
             del self.parties[sequence.owner]
             if party is self.owed:
                 self.owed = None
+
+    def turn_away(self, party: Party[SequenceT]) -> bool:
+        """Returns whether others may pass it. They may until all that ran before it have ended."""
+        if self.owed is None:
+            self.owed, self._awaited = party, list(self.running)
+        return party is self.owed and any(each in self.running for each in self._awaited)
 
     def in_turn(self) -> list[Party[SequenceT]]:
         """By turns the oldest first, so that none starves, and the smallest, so that few wait."""

@@ -1,8 +1,9 @@
-"""From logits to tokens, exactly, without sorting the vocabulary."""
+"""From logits to tokens, exactly."""
 
 import random
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -11,6 +12,12 @@ import xgrammar
 from torch import Tensor
 
 from backends.base import Sampling
+from backends.local.devices import on_device
+
+Method = Callable[[Tensor, Sequence["Sampler"]], Tensor]
+
+_BLOCK = 256
+_ALMOST_ONE = 1 - 2**-40
 
 
 class Sampler:
@@ -19,100 +26,132 @@ class Sampler:
     def __init__(self, settings: Sampling, prompt: Sequence[int], replied: int = 0) -> None:
         self.settings = settings
         self._position = len(prompt)
-        self._random: random.Random | None = None
         self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
         self._generated = Counter(prompt[len(prompt) - replied :])
         self._bias: tuple[Tensor, Tensor] | None = None
 
-    def uniform(self) -> float:
-        """Draws depend on the position alone, so a reply is the same in one call or several."""
-        if self._random is None:
-            self._random = random.Random(self._position << 64 | self.settings.seed)
-        return self._random.random()
+    def draws(self) -> random.Random:
+        """They depend on the position alone, so a reply is the same in one call or several."""
+        return random.Random(self._position << 64 | self.settings.seed)
 
     def record(self, token: int) -> None:
         self._position += 1
-        self._random = None
         self._seen.add(token)
         self._generated[token] += 1
 
     def adjust(self, logits: Tensor) -> None:
         """Applies the bias and the penalties to one row, in place."""
-        settings = self.settings
-        if settings.logit_bias:
-            if self._bias is None:
-                self._bias = (
-                    torch.tensor(list(settings.logit_bias), device=logits.device),
-                    logits.new_tensor(list(settings.logit_bias.values())),
-                )
+        settings, put = self.settings, partial(on_device, device=logits.device)
+        if bias := settings.logit_bias:
+            self._bias = self._bias or (put([*bias]), put([*bias.values()], dtype=logits.dtype))
             logits.index_add_(0, *self._bias)
         if (penalty := settings.repetition_penalty) != 1:
-            seen = torch.tensor(list(self._seen), device=logits.device)
+            seen = put(np.fromiter(self._seen, np.int64))
             values = logits[seen]
             logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
         if self._generated and (settings.presence_penalty or settings.frequency_penalty):
-            counts = logits.new_tensor(list(self._generated.values()))
+            counts = put([*self._generated.values()], dtype=logits.dtype)
             penalties = settings.presence_penalty + settings.frequency_penalty * counts
-            logits[list(self._generated)] -= penalties
+            logits.index_add_(0, put([*self._generated]), penalties, alpha=-1)
+
+
+def ban(tokens: Collection[int], logits: Tensor) -> None:
+    logits.index_fill_(0, on_device(list(tokens), logits.device, torch.long), -torch.inf)
 
 
 def apply_mask(bits: np.ndarray, logits: Tensor) -> None:
     """Applies a grammar's bitmask to one row, in place."""
-    mask = torch.from_numpy(bits).to(logits.device)
-    # Its Triton kernel would need a C compiler on the machine.
     backend: Literal["cpu", "torch_native"] = "cpu" if logits.is_cpu else "torch_native"
-    row = logits.unsqueeze(0)
+    mask, row = on_device(bits, logits.device), logits.unsqueeze(0)
     xgrammar.apply_token_bitmask_inplace(row, mask, vocab_size=len(logits), backend=backend)
 
 
-def pick(logits: Tensor, samplers: Sequence[Sampler]) -> list[int]:
-    """One token for each row of `logits`, which is (len(samplers), vocabulary) in float32."""
-    drawn = [row for row, sampler in enumerate(samplers) if not sampler.settings.is_greedy]
-    if len(drawn) == len(samplers):
-        return _draw(logits, samplers)
-    tokens: list[int] = logits.argmax(-1).tolist()
-    if drawn:
-        draws = _draw(logits[drawn], [samplers[row] for row in drawn])
-        for row, token in zip(drawn, draws, strict=True):
-            tokens[row] = token
+def pick(logits: Tensor, samplers: Sequence[Sampler], *, may_wait: bool = True) -> Tensor:
+    """One token for each row of `logits`, which is (len(samplers), vocabulary) in float32.
+
+    Unless it `may_wait`, it never reads a value, so a GPU's queue of work is not drained.
+    """
+    methods: defaultdict[Method, list[int]] = defaultdict(list)
+    for row, sampler in enumerate(samplers):
+        is_sorted = sampler.settings.top_k is not None or not may_wait
+        drawing = _draw_from_sorted if is_sorted else _draw_by_rejection
+        methods[_best if sampler.settings.is_greedy else drawing].append(row)
+    tokens = torch.empty(len(samplers), dtype=torch.long, device=logits.device)
+    for method, rows in methods.items():
+        if len(methods) == 1:
+            return method(logits, samplers)
+        places = on_device(rows, logits.device)
+        tokens[places] = method(logits[places], [samplers[row] for row in rows])
     return tokens
 
 
-def _draw(logits: Tensor, samplers: Sequence[Sampler]) -> list[int]:
-    """Top-p by rejection: a token is in the nucleus if those ranked above it don't fill it.
+def _best(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    # On a CPU, numpy's is ten times as fast.
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
+def _columns(samplers: Sequence[Sampler], device: torch.device) -> list[Tensor]:
+    """Temperature, top_p and min_p, each shaped (rows, 1)."""
+    rows = [(s.settings.temperature, s.settings.top_p, s.settings.min_p) for s in samplers]
+    return list(on_device(rows, device, torch.float32).split(1, 1))
+
+
+def _draw_from_sorted(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    device, size = logits.device, logits.shape[-1]
+    temperature, top_p, min_p = _columns(samplers, device)
+    counts = [min(size, sampler.settings.top_k or size) for sampler in samplers]
+    best, ids = logits.topk(max(counts))
+    is_beyond = torch.arange(max(counts), device=device) >= on_device(counts, device)[:, None]
+    weights = (best / temperature).masked_fill_(is_beyond, -torch.inf).softmax(-1)
+    is_in_nucleus = (weights.cumsum(-1) - weights <= top_p) | (top_p == 1)
+    weights *= is_in_nucleus & (weights >= weights[:, :1] * min_p)
+    cumulative = weights.cumsum(-1)
+    shares = on_device([[sampler.draws().random()] for sampler in samplers], device)
+    ranks = torch.searchsorted(cumulative, cumulative[:, -1:] * shares, right=True)
+    # Rounding can land a point past the last token with any weight.
+    last = ((weights > 0).sum(-1, keepdim=True) - 1).clamp_min_(0)
+    return ids.gather(1, torch.minimum(ranks, last)).squeeze(1)
+
+
+def _draw_by_rejection(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    """For a CPU, where sorting the vocabulary would take as long as the forward pass."""
+    temperature = _columns(samplers, logits.device)[0]
+    weights = (logits / temperature).softmax(-1).numpy()
+    return torch.tensor(list(map(_draw_one, weights, samplers)))
+
+
+def _draw_one(weights: np.ndarray, sampler: Sampler) -> int:
+    """A token is in the nucleus if those ranked above it don't fill it. Ties rank by id.
 
     A rejected token rules out all that rank below it, so the candidates shrink fast and always
-    include the whole nucleus. Equal weights rank by token id.
+    include the whole nucleus.
     """
-    settings = [sampler.settings for sampler in samplers]
-    size = logits.shape[-1]
-
-    def column(values: Sequence[float]) -> Tensor:
-        return logits.new_tensor(values).unsqueeze(1)
-
-    weights = (logits / column([each.temperature for each in settings])).softmax(-1)
-    for row, each in enumerate(settings):
-        if each.top_k is not None and each.top_k < size:
-            values, best = weights[row].topk(each.top_k, sorted=False)
-            weights[row].zero_().scatter_(0, best, values)
-    nucleus = weights.sum(-1, keepdim=True) * column([each.top_p for each in settings])
-    if any(each.min_p for each in settings):
-        floor = weights.amax(-1, keepdim=True) * column([each.min_p for each in settings])
-        weights *= weights >= floor
-
-    ids = torch.arange(size, device=logits.device)
-    picked: dict[int, int] = {}
-    pending = list(range(len(samplers)))
+    settings, draws = sampler.settings, sampler.draws()
+    if settings.min_p:
+        weights = weights * (weights >= weights.max() * settings.min_p)
     while True:
-        cumulative = weights.cumsum(-1)
-        points = cumulative[:, -1:] * column([samplers[row].uniform() for row in pending])
-        tokens = torch.searchsorted(cumulative, points, right=True).clamp_max_(size - 1)
-        weight = weights.gather(1, tokens)
-        above = weights * ((weights > weight) | ((weights == weight) & (ids < tokens)))
-        # Rounding can land a point on a token of no weight, which a mask may have forbidden.
-        rejected = ((weight == 0) | (above.sum(-1, keepdim=True) > nucleus)).squeeze(1)
-        picked.update(zip(pending, tokens.squeeze(1).tolist(), strict=True))
-        pending = [row for row, again in zip(pending, rejected.tolist(), strict=True) if again]
-        if not pending:
-            return list(picked.values())
-        weights, nucleus = above[rejected], nucleus[rejected]
+        token = _land(weights, draws.random())
+        if settings.top_p == 1:
+            return token
+        is_above = weights > weights[token]
+        is_above[:token] |= weights[:token] == weights[token]
+        weights = weights * is_above
+        if not weights.sum() > settings.top_p:
+            return token
+
+
+def _land(weights: np.ndarray, share: float) -> int:
+    """The token at that share of the total. Summing blocks first avoids a long serial scan."""
+    starts = np.arange(0, len(weights), _BLOCK)
+    block, share = _step(np.add.reduceat(weights, starts), share)
+    return block * _BLOCK + _step(weights[block * _BLOCK :][:_BLOCK], share)[0]
+
+
+def _step(weights: np.ndarray, share: float) -> tuple[int, float]:
+    """An item that has some weight, and how far into it the point lies."""
+    ends = weights.cumsum(dtype=np.float64)
+    point = min(share, _ALMOST_ONE) * float(ends[-1])
+    if not ends[-1] > 0:  # The logits hold NaN, which the engine reports.
+        return 0, 0
+    index = int(ends.searchsorted(point, side="right"))
+    return index, max(0, 1 - float(ends[index] - point) / float(weights[index]))

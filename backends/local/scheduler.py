@@ -64,8 +64,10 @@ class Scheduler(Generic[SequenceT]):
             if step.members:
                 return step
         self._make_way()
-        step = Step(self._limits.step_tokens)
+        # Replies with much forced text could fill every step, so a quarter is kept from them.
+        step = Step(self._limits.step_tokens - self._limits.step_tokens // 4)
         self._continue((each for each in self.roster.running if each.gap <= _SHORT_GAP), step)
+        step.most_tokens = self._limits.step_tokens
         admits = True
         for party in self.roster.in_turn():
             self._continue(party.running, step)
@@ -93,6 +95,13 @@ class Scheduler(Generic[SequenceT]):
         tip = sequence.tip
         self.remove(sequence)
         self.cache.prune(tip)
+
+    def rewind(self, sequence: SequenceT, length: int) -> None:
+        """Frees the slots of a wrong draft."""
+        if len(sequence.slots) > length:
+            tip = sequence.tip
+            self._release(sequence, keep=length)
+            self.cache.prune(tip)
 
     def _make_way(self) -> None:
         """A request with several running sequences gives some up to one that has none."""
@@ -122,9 +131,7 @@ class Scheduler(Generic[SequenceT]):
             if may_start and not self._has_room(step):
                 return False
             if not (may_start and self._advance(sequence, step)):
-                if not party.running:
-                    self.roster.owed = party
-                return bool(party.running)
+                return bool(party.running) or self.roster.turn_away(party)
             self.roster.start(sequence)
         return True
 

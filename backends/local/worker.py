@@ -13,7 +13,7 @@ import torch
 
 from backends.local.devices import prepare_thread
 from backends.tickets import current_ticket
-from schemas.errors import LogitgateError, UnavailableError
+from schemas.errors import LogitgateError, UnavailableError, without_message
 
 logger = logging.getLogger(__name__)
 
@@ -104,9 +104,9 @@ class StepLoop(Generic[T]):
     def _perform(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except Exception:
+        except Exception as error:
             # An engine handles the failure of a forward pass, so its state is now unknown.
-            logger.exception("The engine stopped")
+            logger.error("The engine stopped with %s", without_message(error))
             self.stopped = True
         if self.stopped:
             self._stop()

@@ -1,12 +1,14 @@
 """What an upstream says about itself: which engine it is, and what it calls the model."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from backends.remote.link import Link, MissingRouteError
 from schemas.config import EngineKind, ModelSettings
-from schemas.errors import SetupError
+from schemas.errors import ReplicaLostError, SetupError, UpstreamError
 
 _KINDS: Mapping[object, EngineKind] = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
 _OLLAMA = "library"
@@ -31,6 +33,11 @@ async def discover(link: Link, settings: ModelSettings) -> Card:
             entry = _entry(entries, settings)
         except (MissingRouteError, KeyError, TypeError, ValueError):
             continue
+        except (SetupError, UpstreamError) as error:
+            # Hosted APIs may keep their list from a key, or serve more than it names.
+            if forced != "openai" or isinstance(error, ReplicaLostError):
+                raise
+            return Card(forced, settings.upstream_model or settings.model, path)
         kind = forced or _KINDS.get(entry.get("owned_by"), "openai")
         return Card(kind, entry["id"], path, entry)
     if forced == "openai":
@@ -50,9 +57,16 @@ def _entry(entries: Sequence[Mapping[str, Any]], settings: ModelSettings) -> Map
         named += [each for each in bases if each.get("root") == wanted]
         # A server's only model is the one meant, except on Ollama, where it may not be pulled.
         is_alone = len({each.get("root") or each["id"] for each in bases}) == 1
-        if is_alone and bases[0].get("owned_by") != _OLLAMA:
+        if is_alone and bases[0].get("owned_by") != _OLLAMA and not _is_another(bases[0], wanted):
             named += bases
     if named:
         return named[0]
     listed = ", ".join(each["id"] for each in entries[:_NAMES_SHOWN]) or "none"
     raise SetupError(f"it has no model {wanted}; set upstream_model to one of its own: {listed}")
+
+
+def _is_another(entry: Mapping[str, Any], wanted: str) -> bool:
+    """A family's sizes share a tokenizer, so only two different hub ids tell them apart."""
+    names = {str(entry.get("root")).lower(), wanted.lower()}
+    are_ids = all(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) for name in names)
+    return are_ids and len(names) > 1 and not Path(wanted).exists()

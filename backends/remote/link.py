@@ -102,8 +102,9 @@ class Link:
         if status == 429:
             seconds = int(retry_after) if retry_after.isdecimal() else 1
             return OverloadedError(f"The upstream is overloaded: {message}", seconds)
-        kinds = {404: MissingRouteError, **dict.fromkeys((502, 503, 504), ReplicaLostError)}
-        return kinds.get(status, UpstreamError)(f"The upstream answered {status}: {message}")
+        # Even a 503 may be for this request alone. If the replica is down, its next check tells.
+        kind = MissingRouteError if status == 404 else UpstreamError
+        return kind(f"The upstream answered {status}: {message}")
 
     def without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text

@@ -23,7 +23,8 @@ from schemas.errors import InvalidRequestError, SetupError
 
 # A list of the whole vocabulary is megabytes of JSON, so shorter ones are tried first.
 _LIST_LENGTHS = (256, 4096, 2**30)
-_FORCING_BIAS = 1e4
+_FORCING_BIAS, _BAN_BIAS = 1e4, 1e9
+_LONGEST_CHARACTER = 4
 _UNLIKELY_TEXT = "~Q~"
 _FINAL_FIELDS = ["stop", "stop_type", "tokens_evaluated", "timings", "completion_probabilities"]
 
@@ -45,13 +46,17 @@ class LlamaCpp(Adapter):
     def check(self, generation: Generation) -> None:
         self.refuse_counting(generation, "would count the prompt's tokens too")
         if generation.cache_scope and not self.has_tenants:
-            raise self.refuse("cache_salt", "shares its cache between all requests")
+            raise self.refuse(
+                "cache_salt", "has one cache for all, so no `cache_prompt: false` either"
+            )
 
     def check_model(self, config: PreTrainedConfig, *, reranks: bool) -> None:
         width = getattr(config.get_text_config(), "hidden_size", None)
         # Some vision models' inputs are several states wide.
         if width and self._meta.get("n_embd", width) % width:
             raise SetupError(f"its model is {self._meta['n_embd']} wide, and ours {width}")
+        if reranks and config.model_type == "qwen3":
+            raise SetupError("llama.cpp gives this reranker's probabilities, and not its margins")
         if reranks and getattr(config, "type_vocab_size", 1) > 1:
             raise SetupError("llama.cpp ignores token types, so this reranker's scores are wrong")
 
@@ -75,7 +80,9 @@ class LlamaCpp(Adapter):
         asked = generation
         if generation.min_tokens:  # It has no such field, so those tokens are a call of their own.
             bans = generation.banned_tokens | generation.stop_tokens
-            asked = replace(generation, max_tokens=generation.min_tokens, banned_tokens=bans)
+            # It never sends a part of a character, so the call runs on to the end of one.
+            most = min(generation.max_tokens, generation.min_tokens + _LONGEST_CHARACTER)
+            asked = replace(generation, max_tokens=most, banned_tokens=bans)
         body = self._body(asked) | {"stream": True, "timings_per_token": True}
         context, count, last = list(generation.prompt), 0, None
         async with aclosing(self.link.events("/completion", body)) as arrivals:
@@ -97,6 +104,9 @@ class LlamaCpp(Adapter):
                     tokens.append(_token(event, generation.alternatives))
                     context.append(tokens[-1].id)
                     count = event["tokens_predicted"]
+                    if 0 < generation.min_tokens <= count:
+                        yield Chunk(tokens, cached, "stop")
+                        return
                 if tokens and not last:
                     yield Chunk(tokens, cached)
         if last is None:
@@ -149,7 +159,11 @@ class LlamaCpp(Adapter):
     def _body(self, generation: Generation) -> dict[str, Any]:
         """The list of samplers gives our order, and leaves out any that the server has set."""
         sampling, seed = generation.sampling, seed_of(generation)
-        bans = [(token, False) for token in generation.banned_tokens]
+        # With a grammar, it refuses an outright ban on any token that it takes for an end.
+        bans = [
+            (token, -_BAN_BIAS if generation.grammar else False)
+            for token in generation.banned_tokens
+        ]
         return {
             "model": self.card.model,
             "prompt": generation.prompt,

@@ -55,7 +55,9 @@ class RemoteLoader:
     def language_model(
         self, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary
     ) -> RemoteLanguageModel:
-        expect_model(self._pool, checkpoint, tokenizer, sorted(vocabulary.stop_tokens))
+        added = sorted(token for token in tokenizer.added_tokens_decoder if token < len(vocabulary))
+        markers = sorted({*vocabulary.stop_tokens, *added[:_SAMPLED_TOKENS]})
+        expect_model(self._pool, checkpoint, tokenizer, markers)
         length = checkpoint.context_length
         return RemoteLanguageModel(self._pool, length, self._limit, vocabulary, self._sandbox)
 
@@ -74,12 +76,12 @@ def expect_model(
     pool: Pool,
     checkpoint: Checkpoint,
     tokenizer: PreTrainedTokenizerBase,
-    stops: Sequence[int] = (),
+    markers: Sequence[int] = (),
 ) -> None:
     """Has each engine, whenever it comes up, spell tokens from all over the vocabulary."""
     pieces = tokenizer.get_vocab().items()
     words = sorted(token for text, token in pieces if re.fullmatch("[Ġ▁]?[A-Za-z]+", text))
-    sample = [*words[:: max(1, len(words) // _SAMPLED_TOKENS)], *words[-1:], *stops]
+    sample = [*words[:: max(1, len(words) // _SAMPLED_TOKENS)], *words[-1:], *markers]
     expected = _letters(str(tokenizer.decode(sample)))
     reranks = checkpoint.kind == "reranker" and not checkpoint.answers_in_words
 

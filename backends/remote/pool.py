@@ -149,6 +149,8 @@ class Pool:
 
     @contextmanager
     def _using(self, replica: Replica) -> Iterator[None]:
+        if not replica.traffic.running:  # Silence counts only while something is asked.
+            replica.link.heard_at = time.monotonic()
         replica.traffic.running += 1
         try:
             with _reading():

@@ -47,7 +47,8 @@ class RemoteClassifier(RemoteModel):
     def _texts(self, pair: Pair) -> tuple[str, str]:
         runs = groupby(pair.ids, self._markers.__contains__)
         parts = (list(run) for is_marker, run in runs if not is_marker)
-        query, document = next(parts, []), next(parts, [])
+        has_query = not self._markers.issuperset(pair.ids[:2])
+        query, document = next(parts, []) if has_query else [], next(parts, [])
         # A window that starts in mid-word can take more tokens as text. Windows overlap.
         while True:
             texts = self._decode(query), self._decode(document).removeprefix("##")

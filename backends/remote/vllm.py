@@ -17,6 +17,7 @@ from backends.remote.adapter import (
     require_whole_prompt,
     seed_of,
 )
+from backends.tickets import current_ticket
 from schemas.errors import InvalidRequestError
 
 # vLLM's own limits.
@@ -92,7 +93,10 @@ class Vllm(Adapter):
 
     async def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
         body = {"model": self.card.model, "query": query, "documents": documents}
-        reply = await self.link.json("/v2/rerank", body | {"use_activation": False})
+        reply = await self.link.json(
+            "/v2/rerank",
+            body | {"use_activation": False, "cache_salt": current_ticket().tenant or None},
+        )
         return by_index(reply["results"], "relevance_score", len(documents))
 
     def _body(self, generation: Generation) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Drives a workload against one server."""
 
 import asyncio
+import json
 import time
 
 from gateway.bench.extraction import example, right_fields
-from gateway.bench.workloads import Json, Workload
+from gateway.bench.workloads import Json, Workload, letter_chats
 from gateway.client import Client
 
 
@@ -18,21 +19,54 @@ class Target(Client):
         kinds = (kind, "relay") if workload.route == "chat/completions" else (kind,)
         return next((card for card in cards if card.get("kind", kind) in kinds), None)
 
-    async def rate(self, workload: Workload, model: Json) -> float:
-        """Units a second, after one untimed request from each client."""
-        make_body = workload.prepare(model.get("owned_by", ""))
+    async def rate(self, workload: Workload, model: Json, *, warms_up: bool) -> float:
+        """Units a second. Each round has a new shared prompt, which one untimed request caches."""
+        engine = model.get("owned_by", "")
+        make_body = workload.prepare(engine)
+
+        async def ask() -> int:
+            if workload.route == "systemone" and engine != "logitgate":
+                return await self._decide_by_letters(model["id"], engine)
+            body = {"model": model["id"], **make_body()}
+            return workload.count(await self._reply(workload.route, body))
 
         async def client(requests: int) -> int:
-            bodies = [{"model": model["id"], **make_body()} for _ in range(requests)]
-            return sum([workload.count(await self.call("POST", workload.route, b)) for b in bodies])
+            return sum([await ask() for _ in range(requests)])
 
         async def run(requests_each: int) -> int:
             return sum(await asyncio.gather(*map(client, [requests_each] * workload.clients)))
 
-        await run(1)
+        if warms_up or workload.shares_prompt:
+            await run(1)
         start = time.perf_counter()
         units = await run(workload.requests_each)
         return units / (time.perf_counter() - start)
+
+    async def _reply(self, route: str, body: Json) -> Json:
+        """Of a stream, its last event, which has the usage."""
+        if not body.get("stream"):
+            reply: Json = await self.call("POST", route, body)
+            return reply
+        events = (await self.send("POST", f"/v1/{route}", body)).text.split("data: ")
+        return dict(json.loads(events[-2]))
+
+    async def _decide_by_letters(self, model: str, engine: str) -> int:
+        """The first chat fills the server's cache with the state."""
+
+        async def ask(messages: list[dict[str, str]]) -> None:
+            body = {"model": model, "messages": messages, "max_tokens": 1, "temperature": 0}
+            await self.call(
+                "POST", "chat/completions", body | {"logprobs": True, "top_logprobs": 5}
+            )
+
+        first, *others = chats = letter_chats()
+        await ask(first)
+        if engine == "llamacpp":  # Each of its slots would compute the state again.
+            for messages in others:
+                await ask(messages)
+        else:
+            await asyncio.gather(*map(ask, others))
+        return len(chats)
 
     async def extraction_accuracy(self, model: Json, examples: int) -> tuple[int, int]:
         """The fields that were right, and how many there were."""

@@ -9,6 +9,7 @@ _THINGS = "letter bridge engine garden window ticket basket camera table boat pa
 _PLACES = "station market river school harbour library village office bank museum forest hotel"
 _TIMES = "Monday Tuesday Friday Sunday January March April June August October December"
 _WORDS = [words.split() for words in (_TIMES, _QUALITIES, _PEOPLE, _ACTIONS, _THINGS, _PLACES)]
+_, QUALITIES, _, _, THINGS, PLACES = _WORDS
 
 
 def sentences(count: int) -> str:

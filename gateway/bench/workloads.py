@@ -2,11 +2,13 @@
 
 import json
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from typing import Any
 
-from gateway.bench.text import sentences
+from gateway.bench.text import PLACES, QUALITIES, THINGS, sentences
 from gateway.constraints.validation import violation
 
 Json = Mapping[str, Any]
@@ -14,6 +16,7 @@ Json = Mapping[str, Any]
 CHAT_TOKENS = 96
 CHAT_SAMPLING = {"temperature": 0.8, "top_p": 0.95}
 LABELS = ("billing", "delivery", "refund", "account", "repair", "complaint", "praise", "other")
+_MANY_LABELS = [" ".join(words) for words in product(QUALITIES[:2], THINGS, PLACES)][:255]
 _EVENT_FIELDS = {
     "person": {"type": "string", "maxLength": 40},
     "object": {"type": "string", "maxLength": 40},
@@ -49,30 +52,41 @@ class Workload:
     prepare: Callable[[str], Callable[[], Json]]
     """Takes the server's `owned_by`, and returns the maker of one run's request bodies."""
     count: Callable[[Json], int]
+    shares_prompt: bool = False
 
 
 def story_messages() -> list[dict[str, str]]:
     return [{"role": "user", "content": f"{sentences(2)} Write a long story about this."}]
 
 
-def _chat(engine: str) -> Callable[[], Json]:
+def _chat(engine: str, context_sentences: int = 0, **fields: Any) -> Callable[[], Json]:
     # llama.cpp filters by top_k and min_p unless they are switched off.
-    sampling = {**CHAT_SAMPLING, "top_k": -1, "min_p": 0, "ignore_eos": True}
-    return lambda: {"messages": story_messages(), "max_tokens": CHAT_TOKENS, **sampling}
+    fields |= {**CHAT_SAMPLING, "top_k": -1, "min_p": 0, "ignore_eos": True}
+    system = [{"role": "system", "content": sentences(context_sentences)}] * bool(context_sentences)
+    return lambda: {"messages": [*system, *story_messages()], "max_tokens": CHAT_TOKENS, **fields}
+
+
+def _edit(engine: str) -> Callable[[], Json]:
+    request = "Repeat this text exactly, word for word:\n\n{}"
+    return lambda: {
+        "messages": [{"role": "user", "content": request.format(sentences(11))}],
+        "temperature": 0,
+        "max_tokens": 140,
+    }
 
 
 def _prefill(engine: str) -> Callable[[], Json]:
     return lambda: {"messages": [{"role": "user", "content": sentences(122)}], "max_tokens": 1}
 
 
-def _choice(engine: str) -> Callable[[], Json]:
-    system = f"{sentences(23)} Label the next message as one of: {', '.join(LABELS)}."
+def _choice(engine: str, labels: Sequence[str] = LABELS) -> Callable[[], Json]:
+    system = f"{sentences(23)} Label the next message as one of: {', '.join(labels)}."
     spellings: dict[str, Json] = {
-        "vllm": {"structured_outputs": {"choice": LABELS}},
-        "sglang": {"regex": "|".join(LABELS)},
-        "llamacpp": {"grammar": f"root ::= {' | '.join(map(json.dumps, LABELS))}"},
+        "vllm": {"structured_outputs": {"choice": labels}},
+        "sglang": {"regex": "|".join(labels)},
+        "llamacpp": {"grammar": f"root ::= {' | '.join(map(json.dumps, labels))}"},
     }
-    constraint = spellings.get(engine, {"guided_choice": LABELS})
+    constraint = spellings.get(engine, {"guided_choice": labels})
     return lambda: {
         "messages": [
             {"role": "system", "content": system},
@@ -95,10 +109,10 @@ def _json(engine: str) -> Callable[[], Json]:
     }
 
 
-def _rerank(engine: str) -> Callable[[], Json]:
+def _rerank(engine: str, documents: int = 100) -> Callable[[], Json]:
     return lambda: {
         "query": sentences(1),
-        "documents": [sentences(random.randint(4, 16)) for _ in range(100)],
+        "documents": [sentences(random.randint(4, 16)) for _ in range(documents)],
     }
 
 
@@ -134,7 +148,7 @@ def _tokens_in(reply: Json) -> int:
 
 def _is_label(reply: Json) -> int:
     """A server that ignores the constraint gets no credit."""
-    return reply["choices"][0]["message"]["content"] in LABELS
+    return reply["choices"][0]["message"]["content"] in (*LABELS, *_MANY_LABELS)
 
 
 def _is_event(reply: Json) -> int:
@@ -145,14 +159,48 @@ def _documents(reply: Json) -> int:
     return len(reply if isinstance(reply, list) else reply["results"])
 
 
+def _answers(reply: Json) -> int:
+    return len(reply["answers"])
+
+
+_CHAT = "chat/completions"
+_streamed = partial(_chat, stream=True, stream_options={"include_usage": True})
+_penalised = partial(_chat, logprobs=True, top_logprobs=5, frequency_penalty=0.3)
+
 WORKLOADS = {
-    "chat1": Workload("chat/completions", "tokens/s", 1, 4, _chat, _tokens_out),
-    "chat16": Workload("chat/completions", "tokens/s", 16, 2, _chat, _tokens_out),
-    "prefill": Workload("chat/completions", "tokens/s", 1, 4, _prefill, _tokens_in),
-    "choice": Workload("chat/completions", "requests/s", 4, 25, _choice, _is_label),
-    "json": Workload("chat/completions", "replies/s", 4, 8, _json, _is_event),
-    "decide": Workload(
-        "systemone", "questions/s", 1, 4, _decide, lambda reply: len(reply["answers"])
+    "json": Workload(_CHAT, "replies/s", 4, 3, _json, _is_event),
+    "choice": Workload(_CHAT, "requests/s", 4, 12, _choice, _is_label, shares_prompt=True),
+    "decide": Workload("systemone", "questions/s", 1, 3, _decide, _answers),
+    "chat16": Workload(_CHAT, "tokens/s", 16, 1, _chat, _tokens_out),
+    "rerank": Workload("rerank", "documents/s", 1, 3, _rerank, _documents),
+    "prefill": Workload(_CHAT, "tokens/s", 1, 2, _prefill, _tokens_in),
+    "chat1": Workload(_CHAT, "tokens/s", 1, 3, _chat, _tokens_out),
+    "edit": Workload(_CHAT, "tokens/s", 1, 4, _edit, _tokens_out),
+}
+MAIN_WORKLOADS = list(WORKLOADS)
+WORKLOADS |= {
+    "chat64": Workload(_CHAT, "tokens/s", 64, 1, _chat, _tokens_out),
+    "stream16": Workload(_CHAT, "tokens/s", 16, 1, _streamed, _tokens_out),
+    "logprobs16": Workload(_CHAT, "tokens/s", 16, 1, _penalised, _tokens_out),
+    "context4000": Workload(
+        _CHAT,
+        "tokens/s",
+        1,
+        2,
+        partial(_chat, context_sentences=325),
+        _tokens_out,
+        shares_prompt=True,
     ),
-    "rerank": Workload("rerank", "documents/s", 1, 5, _rerank, _documents),
+    "choice255": Workload(
+        _CHAT,
+        "requests/s",
+        4,
+        6,
+        partial(_choice, labels=_MANY_LABELS),
+        _is_label,
+        shares_prompt=True,
+    ),
+    "rerank1000": Workload(
+        "rerank", "documents/s", 1, 1, partial(_rerank, documents=1000), _documents
+    ),
 }

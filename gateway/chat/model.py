@@ -67,7 +67,7 @@ def assemble(
     options: ModelOptions,
     vision: VisionProcessor | None = None,
 ) -> LanguageModel:
-    prompter = Prompter(tokenizer, template, vocabulary, backend.context_length, vision)
+    prompter = Prompter(tokenizer, template, vocabulary, backend, vision)
     markers = template.markers
     added = tokenizer.get_added_vocab().items()
     return LanguageModel(

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
+from backends.base import Backend
 from backends.vision import Prompt, VisionProcessor
 from backends.vocabulary import Vocabulary, mid_text_encodings
 from gateway.chat.messages import template_inputs
@@ -44,7 +45,7 @@ class Prompter:
         tokenizer: PreTrainedTokenizerBase,
         facts: TemplateFacts,
         vocabulary: Vocabulary,
-        context_length: int,
+        backend: Backend,
         vision: VisionProcessor | None = None,
     ) -> None:
         self.takes_images = vision is not None
@@ -54,14 +55,18 @@ class Prompter:
         self._tokenizer = tokenizer
         self._facts = facts
         self._vocabulary = vocabulary
-        self._context_length = context_length
-        self._max_characters = context_length * max(map(len, vocabulary.spellings))
+        self._backend = backend
+        self._longest_token = max(map(len, vocabulary.spellings))
         self._variables = facts.variables - _RESERVED_VARIABLES - set(tokenizer.special_tokens_map)
         tags = [text for text in tokenizer.get_added_vocab() if not text.isspace()]
         self._added_token = re.compile("|".join(map(re.escape, tags)) or "(?!)")
         self._added_token_start = re.compile(f"(?={self._added_token.pattern}).", re.DOTALL)
         # Each call sets on the shared tokenizer whether control tokens are parsed.
         self._lock = threading.RLock()
+
+    @property
+    def _context_length(self) -> int:
+        return self._backend.context_length  # An upstream's changes when it is started anew.
 
     async def chat_soon(self, request: ChatRequest) -> Prompt:
         """On a thread, unless it is so short that handing it over would cost more."""
@@ -188,10 +193,9 @@ class Prompter:
 
     def check_characters(self, texts: Iterable[str], param: str) -> None:
         """Refuses, without tokenising it, a text that even the longest tokens couldn't fit."""
-        if (characters := sum(map(len, texts))) > self._max_characters:
-            cause = (
-                f"the prompt has {characters} characters, where {self._max_characters} could fit"
-            )
+        most = self._context_length * self._longest_token
+        if (characters := sum(map(len, texts))) > most:
+            cause = f"the prompt has {characters} characters, where {most} could fit"
             raise ContextLengthError(cause, self._context_length, param=param)
 
     def _check_prompt(self, tokens: list[int], param: str) -> list[int]:

@@ -1,95 +1,150 @@
-"""Time the chat, choice, JSON, decide and rerank workloads on any OpenAI-compatible server."""
+"""Time chat, constrained output, decisions and reranking on OpenAI-compatible servers."""
 
 import argparse
 import asyncio
+import re
+import sys
 import time
-from contextlib import aclosing
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, aclosing
 from statistics import fmean, median
+from typing import TYPE_CHECKING
 
-from gateway.bench.client import Target
-from gateway.bench.workloads import (
-    CHAT_SAMPLING,
-    CHAT_TOKENS,
-    WORKLOADS,
-    letter_chats,
-    story_messages,
-)
+from gateway.bench import workloads
+from gateway.bench.report import Results
+from gateway.bench.workloads import MAIN_WORKLOADS, WORKLOADS
+from gateway.cli.files import writing
 from gateway.cli.settings import add_client_flags, positive
 from schemas.errors import SetupError
+
+if TYPE_CHECKING:
+    from gateway.bench.client import Target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--url", required=True, help="the server, with or without /v1")
-    add("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
-    add("--model", help="the language model (default: the server's first)")
-    add("--rerank-model", help="the reranker (default: the server's first)")
+    add(
+        "--url",
+        required=True,
+        action="append",
+        metavar="[NAME=]URL[,RERANK_URL]",
+        help="a server; repeat it to compare the first with the others",
+    )
+    add(
+        "--workload",
+        nargs="+",
+        choices=WORKLOADS,
+        default=MAIN_WORKLOADS,
+        metavar="NAME",
+        help=f"any of {', '.join(WORKLOADS)} (default: the first {len(MAIN_WORKLOADS)})",
+    )
+    add("--model", help="the language model (default: each server's first)")
+    add("--rerank-model", help="the reranker (default: each server's first)")
     add("--rounds", type=positive, default=3, help="how often to time each workload (default: 3)")
+    add("--chart", metavar="FILE", help="also draw the results, as a PNG")
     add_client_flags(parser)
     add("--baseline", metavar="MODEL", help="also time transformers' own generate on this model")
     add("--extraction", type=positive, metavar="N", help="instead, score N JSON extractions")
 
 
 def run(options: argparse.Namespace) -> None:
+    servers = dict(map(_server, options.url))
+    if len(servers) < len(options.url):
+        raise SetupError("--url: two servers have one name")
     if options.extraction:
-        asyncio.run(_score_extraction(options))
+        for urls in servers.values():
+            asyncio.run(_score_extraction(urls[0], options))
         return
-    rates, failed = asyncio.run(_time_server(options))
+    results = Results(list(servers))
+    with ExitStack() as files:
+        chart = options.chart and files.enter_context(writing(options.chart))
+        failed = asyncio.run(_time_servers(servers, results, options))
+        if chart:
+            results.draw(chart)
     if options.baseline:
-        _compare_with_stock(options.baseline, options.rounds, rates)
-    if failed or not rates:
+        _compare_with_stock(options.baseline, options.rounds, results)
+    if failed or not any(results.rates.values()):
         raise SetupError(f"Failed: {', '.join(failed)}." if failed else "No workload ran.")
 
 
-def _compare_with_stock(source: str, rounds: int, rates: dict[str, float]) -> None:
+def _server(text: str) -> tuple[str, list[str]]:
+    name, urls = re.split(r"=(?=https?://)", text, maxsplit=1) if "=http" in text else ("", text)
+    return name or urls, urls.split(",")
+
+
+async def _time_servers(
+    servers: Mapping[str, Sequence[str]], results: Results, options: argparse.Namespace
+) -> list[str]:
+    from gateway.bench.client import Target
+
+    failed = []
+    async with AsyncExitStack() as clients:
+        targets = {
+            url: await clients.enter_async_context(aclosing(Target(url, options.api_key_env)))
+            for urls in servers.values()
+            for url in urls
+        }
+        for target in targets.values():  # A wrong URL shouldn't cost a long run.
+            await target.call("GET", "models")
+        print(results.heading(), flush=True)
+        for name in options.workload:
+            place = -1 if WORKLOADS[name].route == "rerank" else 0
+            own = {server: targets[urls[place]] for server, urls in servers.items()}
+            failed += await _time_workload(name, own, results.rates[name], options)
+            print(results.row(name), flush=True)
+    return failed
+
+
+async def _time_workload(
+    name: str,
+    targets: Mapping[str, "Target"],
+    rates: dict[str, list[float]],
+    options: argparse.Namespace,
+) -> list[str]:
+    """The servers take turns in each round, so that the machine's drift hits them alike."""
+    workload, failed = WORKLOADS[name], []
+    wanted = options.rerank_model if workload.route == "rerank" else options.model
+    models = {server: await each.find_model(workload, wanted) for server, each in targets.items()}
+    for number in range(options.rounds):
+        for server, model in models.items():
+            try:
+                if model:
+                    rate = await targets[server].rate(workload, model, warms_up=number == 0)
+                    rates.setdefault(server, []).append(rate)
+            except SetupError as error:
+                print(f"{name} failed: {error}", file=sys.stderr)
+                failed.append(f"{name} on {server}")
+                models[server] = None
+    return failed
+
+
+def _compare_with_stock(source: str, rounds: int, results: Results) -> None:
     from backends.local.baseline import StockModel
 
-    model = StockModel(source)
+    model, tokens = StockModel(source), workloads.CHAT_TOKENS
 
     def generate() -> float:
-        return CHAT_TOKENS / model.seconds(story_messages(), CHAT_TOKENS, CHAT_SAMPLING)
+        return tokens / model.seconds(workloads.story_messages(), tokens, workloads.CHAT_SAMPLING)
 
     def decide() -> float:
-        return 1 / fmean(model.seconds(messages, 1, {}) for messages in letter_chats())
+        return 1 / fmean(model.seconds(messages, 1, {}) for messages in workloads.letter_chats())
 
-    for rate, workloads in ((generate, ("chat1", "chat16")), (decide, ("decide",))):
-        if timed := [name for name in workloads if name in rates]:
-            stock = [rate() for _ in range(rounds)]
-            _print_row(f"stock {rate.__name__}", stock, WORKLOADS[timed[0]].unit)
-            for name in timed:
-                print(f"{name} is {rates[name] / median(stock):.1f} times stock {rate.__name__}")
+    for rate, names in ((generate, ("chat1", "chat16")), (decide, ("decide",))):
+        ours = {name: results.medians(name).get(results.servers[0]) for name in names}
+        if timed := {name: own for name, own in ours.items() if own}:
+            stock = median(rate() for _ in range(rounds))
+            print(f"stock {rate.__name__}: {stock:.1f} {WORKLOADS[names[0]].unit}")
+            for name, own in timed.items():
+                print(f"{name} is {own / stock:.1f} times stock {rate.__name__}")
 
 
-async def _score_extraction(options: argparse.Namespace) -> None:
-    async with aclosing(Target(options.url, options.api_key_env)) as target:
+async def _score_extraction(url: str, options: argparse.Namespace) -> None:
+    from gateway.bench.client import Target
+
+    async with aclosing(Target(url, options.api_key_env)) as target:
         if (model := await target.find_model(WORKLOADS["json"], options.model)) is None:
             raise SetupError("The server has no language model.")
         start = time.perf_counter()
         right, total = await target.extraction_accuracy(model, options.extraction)
     seconds = (time.perf_counter() - start) / options.extraction
     print(f"{right} of {total} fields right ({right / total:.1%}), {seconds:.2f} s a reply")
-
-
-async def _time_server(options: argparse.Namespace) -> tuple[dict[str, float], list[str]]:
-    medians, failed = {}, []
-    async with aclosing(Target(options.url, options.api_key_env)) as target:
-        for name in options.workload:
-            workload = WORKLOADS[name]
-            wanted = options.rerank_model if workload.route == "rerank" else options.model
-            if (model := await target.find_model(workload, wanted)) is None:
-                print(f"{name:<15} skipped: the server has no model for it")
-                continue
-            try:
-                rates = [await target.rate(workload, model) for _ in range(options.rounds)]
-            except SetupError as error:
-                print(f"{name:<15} failed: {error}")
-                failed.append(name)
-                continue
-            _print_row(name, rates, workload.unit)
-            medians[name] = median(rates)
-    return medians, failed
-
-
-def _print_row(name: str, rates: list[float], unit: str) -> None:
-    spread = f"{min(rates):.1f} to {max(rates):.1f}"
-    print(f"{name:<15}{median(rates):9.1f} {unit:<12} ({spread})", flush=True)

@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", metavar="FILE", help="a Jinja chat template, or a file that holds one")
     add("--cache-tokens", metavar="TOKENS", help="the size of each language model's cache")
     add("--jump-forward", action=argparse.BooleanOptionalAction, help="skip forced tokens (on)")
+    add("--prompt-lookup", action=argparse.BooleanOptionalAction, help="draft repeated text (on)")
+    add("--gpu-memory-utilization", metavar="SHARE", help="of free memory, for the cache (0.8)")
     add("--reasoning-start", metavar="TEXT", help="the marker that opens a thought")
     add("--reasoning-end", metavar="TEXT", help="the marker that closes a thought")
     add("--reasoning-closing", metavar="TEXT", help="what ends a thought when its budget is spent")

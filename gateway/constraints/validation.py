@@ -51,12 +51,16 @@ def check_schema(schema: Any) -> str:
 def violation(schema: Any, text: str) -> str | None:
     """What is wrong with the text as a value of the schema, if anything."""
     try:
-        validator(schema).validate(json.loads(text))
+        validator(schema).validate(json.loads(text, parse_constant=_refuse_constant))
     except jsonschema_rs.ValidationError as error:
         return _describe(error)
     except (ValueError, RecursionError) as error:
         return f"it can't be read as JSON: {error}"
     return None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"JSON has no {name}")
 
 
 def _describe(error: jsonschema_rs.ValidationError) -> str:

@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway.http.errors import error_response
 from gateway.http.records import record_of
 from schemas.config import ServerOptions
 from schemas.errors import AuthenticationError, ForbiddenError
@@ -24,19 +23,13 @@ class Guard:
         self._origins = options.allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        try:
-            if scope["path"] not in OPEN_PATHS:
-                self._check(Headers(scope=scope), scope)
-        except (AuthenticationError, ForbiddenError) as error:
-            app = error_response(error, record_of(scope))
-        await app(scope, receive, send)
-
-    def _check(self, headers: Headers, scope: Scope) -> None:
-        if self._digests:
-            self._check_key(headers, scope)
-        else:
-            self._check_page(headers)
+        if scope["path"] not in OPEN_PATHS:
+            headers = Headers(scope=scope)
+            if self._digests:
+                self._check_key(headers, scope)
+            else:
+                self._check_page(headers)
+        await self._app(scope, receive, send)
 
     def _check_key(self, headers: Headers, scope: Scope) -> None:
         scheme, _, key = headers.get("authorization", "").partition(" ")

@@ -18,7 +18,7 @@ from gateway.embeddings import Embedder
 from gateway.http.access import Guard
 from gateway.http.admission import Admission
 from gateway.http.bodies import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
-from gateway.http.errors import handle_errors
+from gateway.http.errors import ErrorBodies, handle_errors
 from gateway.http.journal import ID_HEADERS, Journal
 from gateway.http.json_route import JsonRoute
 from gateway.http.metrics import Metrics
@@ -51,12 +51,14 @@ def create_app(registry: Registry, options: ServerOptions) -> FastAPI:
     app.state.metrics = metrics = Metrics(registry, admission)
     # From the inside out. A browser's preflight has no key, so it is answered before the guard.
     app.add_middleware(Guard, options)
+    app.add_middleware(ErrorBodies)
     if options.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
+            allow_private_network=True,
             expose_headers=[*ID_HEADERS, "retry-after", "server-timing", "x-should-retry"],
         )
     app.add_middleware(Journal, admission, metrics)

@@ -1,7 +1,6 @@
 """Every failure leaves as OpenAI's error body."""
 
 import logging
-import traceback
 from typing import cast
 
 from fastapi import FastAPI, Request
@@ -9,9 +8,10 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.http.records import Record, record_of
-from schemas.errors import InvalidRequestError, LogitgateError
+from schemas.errors import InvalidRequestError, LogitgateError, without_message
 from schemas.wire import explain
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def reported(error: Exception, record: Record) -> LogitgateError:
         subject = f"`{param}`" if param else "The request body"
         known = InvalidRequestError(f"{subject}: {reason}", param=param)
     else:
-        _log_without_text(error, record)
+        logger.error("%s failed with %s", record.id, without_message(error))
         known = LogitgateError(f"The server failed. Its log has the cause, under {record.id}.")
     record.fail(known)
     return known
@@ -39,12 +39,19 @@ def error_response(error: Exception, record: Record) -> JSONResponse:
     return JSONResponse(known.body(), known.status, known.headers)
 
 
-def _log_without_text(error: BaseException, record: Record) -> None:
-    """An exception's message may quote a prompt, so only its class and its frames are written."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    logger.error("%s failed with %s:\n%s", record.id, type(error).__name__, frames)
+class ErrorBodies:
+    """For what FastAPI's handlers don't see: the guard's refusals, and unexpected exceptions."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception as error:
+            response = error_response(error, record := record_of(scope))
+            if not record.has_sent_headers:
+                await response(scope, receive, send)
 
 
 async def _respond(request: Request, error: Exception) -> JSONResponse:

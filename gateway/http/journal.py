@@ -9,7 +9,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from backends.tickets import CURRENT
 from gateway.http.admission import Admission
-from gateway.http.errors import error_response
 from gateway.http.metrics import Metrics
 from gateway.http.records import CLIENT_LEFT, Record
 
@@ -30,24 +29,20 @@ class Journal:
         given = Headers(scope=scope).get("x-request-id", "")
         record = Record(given if _CALLERS_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}")
         scope["logitgate.record"] = record
-        status = None
+        status = CLIENT_LEFT
 
         async def send_noting(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
+                status, record.has_sent_headers = message["status"], True
                 message["headers"] = [*message["headers"], *_headers(record)]
             elif not message.get("more_body") and not record.error:
-                record.status = status or CLIENT_LEFT
+                record.status = status
             await send(message)
 
         previous = CURRENT.set(record.ticket)
         try:
             await self._app(scope, receive, send_noting)
-        except Exception as error:
-            response = error_response(error, record)
-            if status is None:
-                await response(scope, receive, send_noting)
         finally:
             CURRENT.reset(previous)
             self._admission.release(record)

@@ -23,6 +23,7 @@ class Record:
     key: int | None = None
     """Its place among the server's keys, from 1."""
     model: str = ""
+    has_sent_headers: bool = False
     status: int = CLIENT_LEFT
     """An error's, even if it came after the headers."""
     error: str | None = None

@@ -22,6 +22,7 @@ from gateway.http.connections import IDLE_SECONDS, Connection
 from gateway.http.listener import Listener
 from gateway.registry import DecisionModel, Registry
 from gateway.relay.service import Relay
+from gateway.tasks import gather
 from schemas.config import ServerOptions
 from schemas.errors import OverloadedError, UnavailableError, UpstreamError
 
@@ -46,6 +47,11 @@ class Server(uvicorn.Server):
         self._registry = registry
         self._grace = options.shutdown_grace
         self._is_impatient = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # A pool watches its replicas from the first time that this loop asks after them.
+        await gather(each.backend.is_healthy() for each in self._registry.models.values())
+        await super().startup(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the grace. Unlike uvicorn, we don't then die of the signal."""

@@ -37,7 +37,7 @@ def load_models(settings: Settings, loader: LocalLoader) -> Registry:
             _configure(decider, options, calibrations)
         models |= dict.fromkeys(options.names, model)
         deciders |= dict.fromkeys(options.names if readouts else (), decider)
-        if pool and pool.kind is None:
+        if pool and source.could_be_relayed:
             standby |= dict.fromkeys(options.names, Relay(pool, loader.sandbox))
     fingerprints = {decider.fingerprint for decider in deciders.values()}
     for path, calibration in zip(settings.calibration, calibrations, strict=True):

@@ -13,8 +13,10 @@ from schemas.errors import SetupError
 _ALL = ModelOptions.model_fields.keys() - {"served_model_name"}
 _UPSTREAM = {"upstream", "upstream_kind", "upstream_model", "upstream_key_env"}
 _PLUGIN = {"backend", "backend_options"}
-_LOCAL = {"device", "dtype", "cache_tokens", "jump_forward", "encoder_chunk_size"}
+_ENGINE = {"prompt_lookup", "gpu_memory_utilization"}
+_LOCAL = {"device", "dtype", "cache_tokens", "jump_forward", "encoder_chunk_size", *_ENGINE}
 _NOT_FOR_PLUGINS = {
+    *_ENGINE,
     "trust_remote_code",
     "tokenizer",
     "cache_tokens",
@@ -44,6 +46,12 @@ class Source:
     def is_for_retrieval(self) -> bool:
         kind = self.checkpoint and self.checkpoint.kind
         return kind in ("reranker", "embedding model")
+
+    @property
+    def could_be_relayed(self) -> bool:
+        """Its upstream hasn't answered yet, and a relay would honour all of its settings."""
+        given = self.options.model_dump(exclude_defaults=True).keys() & self.usable[1]
+        return bool(self.pool and self.pool.kind is None and given <= _UPSTREAM)
 
     @property
     def usable(self) -> tuple[str, Collection[str]]:
@@ -99,6 +107,8 @@ def _open(options: ModelSettings, *, has_tenants: bool) -> Source:
 
 def _inherit(entry: ModelSettings, settings: Settings, names: Collection[str]) -> ModelSettings:
     unset = set(names) - entry.model_fields_set
+    if entry.upstream and settings.upstream not in ([], entry.upstream):
+        unset -= _UPSTREAM  # They belong to the server-wide upstream, and one of them is its key.
     return entry.model_copy(update={name: getattr(settings, name) for name in unset})
 
 

@@ -5,16 +5,23 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic_core import from_json
+
 from gateway.chat.turn import Delta
 from gateway.constraints.compiler import ConstraintCompiler
 from gateway.constraints.validation import violation
 from gateway.relay.request import CHOICE_KEY
 from schemas.chat import ChatRequest, TokenLogprob
+from schemas.constraints import Constraint
 from schemas.errors import NotHonouredError, UpstreamError
 from schemas.generation import FinishReason
 from schemas.tools import ToolCall
 
-_CUT: Mapping[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
+_CUT: Mapping[str, FinishReason] = {
+    **dict.fromkeys(("length", "model_length", "max_tokens"), "length"),
+    "content_filter": "content_filter",
+}
+_WHOLE = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence")
 
 
 class RelayedAnswer:
@@ -32,6 +39,7 @@ class RelayedAnswer:
         """Takes a chunk's choice or a whole reply's. Calls and a choice wait until they pass."""
         if self.has_ended:
             return []
+        request = self._request
         message = choice.get("delta") or choice.get("message") or {}
         self._text.append(text := message.get("content") or "")
         self._refusal += message.get("refusal") or ""
@@ -41,12 +49,18 @@ class RelayedAnswer:
         self._has_logprobs |= bool(logprobs)
         piece = Delta(
             self._index,
-            text="" if self._request.choices or self._request.requires_call else text,
+            text="" if request.choices or request.requires_call else text,
             reasoning=message.get("reasoning_content") or message.get("reasoning") or "",
             relayed_logprobs=logprobs,
         )
         pieces = [piece] if piece.text or piece.reasoning or logprobs else []
-        if reason := choice.get("finish_reason"):
+        if request.top_logprobs and not all(each.get("top_logprobs") for each in logprobs):
+            raise NotHonouredError("top_logprobs", "it sent none")
+        if piece.reasoning and request.reasoning_effort == "none":
+            raise NotHonouredError("reasoning_effort", "it thought")
+        if reason := choice.get("finish_reason") or (
+            "delta" not in choice and "message" in choice and "stop"
+        ):
             self.has_ended = True
             pieces += await self._end(reason)
         return pieces
@@ -71,8 +85,16 @@ class RelayedAnswer:
 
     async def _end(self, reason: str) -> list[Delta]:
         request, text, index = self._request, "".join(self._text), self._index
-        if reason in ("abort", "error"):
-            raise UpstreamError(f"The upstream ended the reply with `{reason}`.")
+        if reason not in (*_WHOLE, *_CUT):
+            raise UpstreamError(f"The upstream ended the reply with `{reason[:32]}`.")
+        if not request.choices and any(stop in text for stop in request.stop):
+            raise NotHonouredError("stop", "it wrote on")
+        # Text that was cut, or that stands beside a call, has reached the client too.
+        if request.constraint and not request.choices and text.strip():
+            if reason in _CUT:
+                _require_json_start(text, request.constraint.param)
+            elif self._calls:
+                await self._check(text, request.constraint)
         if request.logprobs and text and not self._has_logprobs:
             raise NotHonouredError("logprobs", "it sent none")
         if reason in _CUT:
@@ -88,9 +110,12 @@ class RelayedAnswer:
             return [Delta(index, finish_reason="stop")]
         if request.choices:
             return [Delta(index, self._choice(text, constraint.param), finish_reason="stop")]
+        await self._check(text, constraint)
+        return [Delta(index, finish_reason="stop")]
+
+    async def _check(self, text: str, constraint: Constraint) -> None:
         if fault := await self._checks.run(violation, constraint.source, text):
             raise NotHonouredError(constraint.param, fault)
-        return [Delta(index, finish_reason="stop")]
 
     def _choice(self, text: str, param: str) -> str:
         try:
@@ -113,3 +138,11 @@ class RelayedAnswer:
             if fault := await self._checks.run(violation, schemas[name], function["arguments"]):
                 raise NotHonouredError("tools", f"in the arguments of `{name}`, {fault}")
         return calls
+
+
+def _require_json_start(text: str, param: str) -> None:
+    try:
+        from_json(text, allow_partial="trailing-strings")
+    except ValueError as error:
+        if not str(error).startswith("EOF"):
+            raise NotHonouredError(param, "its text is not the start of any JSON") from None

@@ -99,7 +99,7 @@ class _RelayedReply(Reply):
         async with aclosing(self._events(link, card)) as events:
             async for event in events:
                 self._usage = event.get("usage") or self._usage
-                for choice in event["choices"]:
+                for choice in event.get("choices") or ():
                     for delta in await answers[choice.get("index") or 0].read(choice):
                         yield delta
         if not answers[0].has_ended:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from backends.tickets import current_ticket
 from gateway.rerank.service import Reranker
 from schemas.rerank import Ranking, RerankRequest, TeiResult
 from schemas.wire import as_text
@@ -20,6 +21,7 @@ async def rerank(
     )
     texts = await asyncio.to_thread(list, (_text(each, request.rank_fields) for each in documents))
     scores = await model.score(request, texts, [f"{field}[{at}]" for at in range(len(texts))])
+    current_ticket().prompt_tokens += scores.tokens
     margins = scores.margins
     # By margin, since large margins all round to a score of 1. Ties keep the caller's order.
     order = sorted(range(len(texts)), key=lambda at: -margins[at])

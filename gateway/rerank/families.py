@@ -7,6 +7,7 @@ from functools import partial
 from typing import Protocol
 
 from backends.base import Backend, Branch, LanguageBackend, Pair, PassBackend, SplitPair
+from backends.tickets import current_ticket
 from gateway.rerank.advice import CUT_QUERY
 from gateway.rerank.frames import Frame, Framer, TemplateFramer
 from gateway.tasks import in_order
@@ -86,8 +87,9 @@ class Causal:
             for part in _parts(windows)
         )
         async with aclosing(in_order(calls, _PARTS_AT_ONCE)) as parts:
-            scores = [each.logprobs async for part in parts for each in part]
-        return [yes - no for (no,), (yes,) in scores]
+            scores = [each async for part in parts for each in part]
+        current_ticket().cached_tokens += sum(each.cached_tokens for each in scores)
+        return [yes - no for (no,), (yes,) in (each.logprobs for each in scores)]
 
 
 @dataclass(frozen=True)

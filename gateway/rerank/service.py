@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from backends.base import Backend, Pair
-from backends.tickets import current_ticket
 from gateway.rerank.advice import CUT_QUERY, advised
 from gateway.rerank.families import Family, Judge
 from gateway.rerank.windows import MAX_CHARACTERS_PER_TOKEN, Windows, too_many_characters
@@ -43,7 +42,6 @@ class Reranker:
         windows = list(chain.from_iterable(documents))
         margins = iter(await judge.margins(windows))
         tokens = sum(len(window.ids) + judge.query_tokens for window in windows)
-        current_ticket().prompt_tokens += tokens
         return Scores([max(islice(margins, len(own))) for own in documents], tokens)
 
     def _prepare(

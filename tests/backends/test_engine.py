@@ -1,4 +1,5 @@
 import asyncio
+import random
 
 import pytest
 import torch
@@ -6,9 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.base import Branch, Generation, Grammar, Sampling
+from backends.local.devices import can_fuse
+from backends.local.drafts import Drafter
 from gateway.constraints.compiler import choice_ebnf
 from schemas.errors import BackendError, UnavailableError
-from tests.support.engines import drain, ids_of, is_idle, run_together, spied, tokens_of
+from tests.support.engines import (
+    drain,
+    embeddings_of,
+    ids_of,
+    is_idle,
+    run_together,
+    spied,
+    tokens_of,
+)
 from tests.support.grammars import Language
 from tests.support.models import END, SMOLLM, byte_vocabulary, load_backend, load_stock, save_tiny
 
@@ -181,20 +192,70 @@ async def test_when_the_engine_dies_no_request_hangs(loader, runner, monkeypatch
 
 
 @pytest.mark.skipif(
-    not torch.cpu.get_capabilities().get("avx512_bf16"),
-    reason="other kernels may round a row differently in a batch of another size",
+    not can_fuse(torch.device("cpu"), torch.bfloat16), reason="oneDNN rounds by the batch's size"
 )
-async def test_in_bfloat16_a_repeated_request_gets_the_same_reply(loader):
-    backend = load_backend(loader, SMOLLM, dtype="bfloat16")
-    generation = Generation(list(range(300, 340)), 24, Sampling(seed=1), alternatives=0)
-    first, second = [await drain(await backend.generate(generation)) for _ in range(2)]
-    assert (first[0].cached_tokens, second[0].cached_tokens) == (0, 39)
-    assert [chunk.tokens for chunk in first] == [chunk.tokens for chunk in second]
+async def test_in_bfloat16_a_reply_is_the_same_to_the_last_bit_however_it_ran(loader):
+    runner = load_backend(loader, SMOLLM, dtype="bfloat16").engine.runner
+    asked = Generation(list(range(300, 340)) * 3, 24, Sampling(seed=1, top_p=0.9), alternatives=0)
+    others = [Generation([token] * 9, 12) for token in range(400, 405)]
+    alone, _ = spied(loader, runner)
+    first, cached = [await drain(await alone.generate(asked)) for _ in range(2)]
+    busy, _ = spied(loader, runner, step_tokens=50, cheap_rows=100)
+    *_, crowded = await run_together(loader, busy, [*others, asked])
+    assert (first[0].cached_tokens, cached[0].cached_tokens) == (0, 119)
+    assert tokens_of(first) == tokens_of(cached) == tokens_of(crowded)
+    assert len(crowded) < len(first), "some drafts were right"
+
+
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 99),
+    temperature=st.sampled_from([0, 0.3, 1]),
+    penalty=st.sampled_from([0, 0.1]),
+    ebnf=st.sampled_from([None, 'root ::= ([ab]{1,4} ", x")+']),
+    alternatives=st.sampled_from([None, 1]),
+    min_tokens=st.sampled_from([0, 9]),
+    limits=st.fixed_dictionaries(
+        {"step_tokens": st.integers(3, 40), "step_reads": st.integers(4, 40)}
+    ),
+)
+def test_drafts_change_no_reply(
+    loader, runner, seed, temperature, penalty, ebnf, alternatives, min_tokens, limits
+):
+    bias = {97: 9, 98: 8, END: 5}
+    sampling = Sampling(seed, temperature=temperature, frequency_penalty=penalty, logit_bias=bias)
+    rules = {"grammar": Grammar(ebnf)} if ebnf else {"min_tokens": min_tokens}
+    generations = [
+        Generation([*b"abab, xaaaa"][at:], 30, sampling, STOPS, alternatives=alternatives, **rules)
+        for at in range(2)
+    ]
+
+    def replies(cheap_rows):
+        backend, _ = spied(loader, runner, capacity=50, cheap_rows=cheap_rows, **limits)
+        results = asyncio.run(run_together(loader, backend, generations))
+        assert is_idle(loader, backend.engine)
+        return [(tokens_of(chunks), chunks[-1].finish_reason) for chunks in results]
+
+    assert replies(1000) == replies(0)
+
+
+def test_drafts_grow_while_they_are_right_and_stop_when_they_are_not():
+    def lengths(text, row_cost):
+        drafter, counts = Drafter(), []
+        for end in range(12, len(text)):
+            counts.append(len(drafter.draft(text[:end], row_cost)))
+            drafter.learn(text[end], None)
+        return counts
+
+    repeating, noise = [*range(10)] * 6, random.Random(0).choices(range(30), k=600)
+    assert lengths(repeating, 0.1)[-1] == 15
+    assert sum(lengths(noise, 0.1)[-100:]) < 30
+    assert sum(lengths(noise, 0.5)) == 0
 
 
 async def test_nan_from_one_chunk_does_not_stay_in_a_shared_prefix(loader, runner, monkeypatch):
     backend, _ = spied(loader, runner, step_tokens=8)
-    embeddings = runner._model.get_input_embeddings()
+    embeddings = embeddings_of(runner)
     monkeypatch.setattr(embeddings.weight, "data", embeddings.weight.clone())
     embeddings.weight[255] = torch.inf
     with pytest.raises(BackendError):

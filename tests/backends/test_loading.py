@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from backends.base import Generation, Sampling
-from backends.local import attention_plan, devices, packing
+from backends.local import devices, packing
+from backends.local.cpu.ops import CpuOps
 from backends.local.runners.flat import FlatRunner
+from backends.local.runners.fused import FusedRunner
 from backends.local.runners.native import NativeRunner, Resumption
 from schemas.errors import SetupError
 from tests.support.engines import drain, ids_of
@@ -28,12 +30,17 @@ async def assert_generates_as_stock(backend, folder):
 
 @pytest.fixture
 def attention_one_percent_off(monkeypatch):
-    right = attention_plan.dense_attention
-    monkeypatch.setattr(attention_plan, "dense_attention", lambda *inputs: right(*inputs) * 1.01)
+    right = CpuOps.attend
+
+    def wrong(ops, *inputs):
+        return ops.array(ops.tensor(right(ops, *inputs)) * 1.01)
+
+    monkeypatch.setattr(CpuOps, "attend", wrong)
 
 
 @pytest.mark.usefixtures("attention_one_percent_off")
-def test_a_fault_smaller_than_the_rounding_of_bfloat16_is_found(loader, folder):
+def test_a_fault_smaller_than_the_rounding_of_bfloat16_is_found(loader, tmp_path):
+    folder = save_tiny(tmp_path, "granite")
     assert isinstance(load_backend(loader, folder, dtype="bfloat16").engine.runner, NativeRunner)
 
 
@@ -41,7 +48,7 @@ def test_a_fault_smaller_than_the_rounding_of_bfloat16_is_found(loader, folder):
 async def test_wrong_flat_attention_falls_back_to_native(loader, folder, caplog):
     backend = load_backend(loader, folder)
     assert isinstance(backend.engine.runner, NativeRunner)
-    assert "differ from the stock model's" in caplog.text
+    assert "unfused, which is slower: its results differ from the stock model's" in caplog.text
     await assert_generates_as_stock(backend, folder)
 
 
@@ -52,6 +59,7 @@ def test_state_that_chunks_would_lose_is_found_in_bfloat16(loader, tmp_path):
 
 @needs_packing
 async def test_wrong_packing_falls_back_to_plain_layers(loader, folder, monkeypatch, caplog):
+    monkeypatch.setattr("backends.local.runners.selection.can_fuse", lambda *_: False)
     right = packing.PackedLinear.forward
     monkeypatch.setattr(packing.PackedLinear, "forward", lambda *inputs: right(*inputs) * 1.1)
     backend = load_backend(loader, folder)
@@ -75,7 +83,9 @@ def test_packing_replaces_every_linear_layer_and_changes_no_result(tmp_path, fam
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_keeps_the_fast_path(loader, folder, dtype, caplog):
-    assert isinstance(load_backend(loader, folder, dtype=dtype).engine.runner, FlatRunner)
+    assert isinstance(
+        load_backend(loader, folder, dtype=dtype).engine.runner, FlatRunner | FusedRunner
+    )
     assert "slower" not in caplog.text
 
 

@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from backends.base import Branch, Generation, Sampling
-from backends.local import kernels
+from backends.local.drafts import Drafter
 from backends.local.runners.flat import FlatRunner
+from backends.local.runners.fused import FusedRunner
 from backends.local.runners.native import NativeRunner
 from tests.support.engines import ids_of, is_idle, run_together, spied, tokens_of
 from tests.support.models import FAMILIES, SMOLLM, load_backend, load_stock, save_tiny
 
 NATIVE = {"qwen3_5_text", "gpt_oss", "llama4_text", "bloom", "mamba", "phi3"}
+FUSED = {"llama", "mistral", "qwen2", "qwen3", SMOLLM}
 NEW_TOKENS = 8
 TOLERANCE = 2e-4
 
@@ -66,7 +68,8 @@ def assert_same(results, expected):
 
 
 def test_each_family_gets_the_fastest_runner_that_is_exact(subject):
-    assert type(subject.runner) is (NativeRunner if subject.name in NATIVE else FlatRunner)
+    fastest = FusedRunner if subject.name in FUSED else FlatRunner
+    assert type(subject.runner) is (NativeRunner if subject.name in NATIVE else fastest)
 
 
 async def test_alone(subject, loader):
@@ -116,11 +119,20 @@ async def test_preempted(subject, loader):
     assert is_idle(loader, backend.engine)
 
 
-async def test_without_the_cpu_kernel_as_on_a_gpu(subject, loader, monkeypatch):
-    monkeypatch.setattr(kernels, "DTYPES", ())
-    monkeypatch.delattr(kernels, "paged_attention")
-    backend, _ = spied(loader, subject.runner, step_tokens=40)
+async def test_drafted(subject, loader, monkeypatch):
+    if subject.name in NATIVE:
+        pytest.skip("it can't take a wrong draft back")
+    texts = [p + reply for p, (reply, _) in zip(PROMPTS, subject.replies, strict=True)]
+
+    def two_right_and_two_wrong(_, tokens, row_cost):
+        text = next(each for each in texts if each[: len(tokens)] == tokens)
+        return [*text[len(tokens) :][:2], 1, 1]
+
+    monkeypatch.setattr(Drafter, "draft", two_right_and_two_wrong)
+    backend, spy = spied(loader, subject.runner, cheap_rows=1)
     assert_same(await run_together(loader, backend, map(greedy, PROMPTS)), subject.replies)
+    assert len(spy.batches) == 4, "1, 3, 3 and 1 tokens"
+    assert is_idle(loader, backend.engine)
 
 
 @pytest.mark.parametrize(("step_tokens", "step_reads"), [(512, 256), (9, 3)])

@@ -17,9 +17,9 @@ from backends.local.sampling import Sampler, pick
 DRAWS = 3000
 
 
-def frequencies(logits, **options):
+def frequencies(logits, may_wait=True, **options):
     samplers = [Sampler(Sampling(seed=seed, **options), []) for seed in range(DRAWS)]
-    counts = Counter(pick(logits.expand(DRAWS, -1), samplers))
+    counts = Counter(pick(logits.expand(DRAWS, -1), samplers, may_wait=may_wait).tolist())
     return torch.tensor([counts[token] / DRAWS for token in range(len(logits))])
 
 
@@ -30,8 +30,11 @@ def frequencies(logits, **options):
     top_k=st.none() | st.integers(2, 40),
     top_p=st.sampled_from([0.05, 0.5, 0.9, 1.0]),
     min_p=st.sampled_from([0.0, 0.02, 0.3]),
+    may_wait=st.booleans(),
 )
-def test_draws_follow_the_distribution_of_transformers(seed, temperature, top_k, top_p, min_p):
+def test_draws_follow_the_distribution_of_transformers(
+    seed, temperature, top_k, top_p, min_p, may_wait
+):
     logits = torch.randn(30, generator=torch.Generator().manual_seed(seed)) * 2
     logits[::7] = -torch.inf
     scores = logits[None] / temperature
@@ -39,7 +42,9 @@ def test_draws_follow_the_distribution_of_transformers(seed, temperature, top_k,
         scores = warp(None, scores)
     expected = scores[0].softmax(-1)
 
-    actual = frequencies(logits, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    actual = frequencies(
+        logits, may_wait, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
+    )
 
     assert actual[expected == 0].sum() == 0
     five_sigma = 5 * (expected * (1 - expected) / DRAWS).sqrt() + 1 / DRAWS
@@ -59,13 +64,16 @@ def test_greedy_settings(options):
 
 
 def test_a_seeded_row_ignores_its_neighbours():
-    logits = torch.randn(3, 500, generator=torch.Generator().manual_seed(0))
+    logits = torch.randn(5, 500, generator=torch.Generator().manual_seed(0))
     options = [Sampling(seed=1, top_p=0.3), Sampling(temperature=0), Sampling(seed=2, top_p=0.5)]
+    options += [Sampling(seed=3, top_k=5), Sampling(seed=4, top_k=400, min_p=0.1)]
     alone = [Sampler(each, []) for each in options]
     together = [Sampler(each, []) for each in options]
     for _ in range(20):
-        expected = [pick(row[None], [each])[0] for row, each in zip(logits, alone, strict=True)]
-        assert pick(logits, together) == expected
+        expected = [pick(row[None], [each]).item() for row, each in zip(logits, alone, strict=True)]
+        assert pick(logits, together).tolist() == expected
+        for sampler in (*alone, *together):
+            sampler.record(0)
 
 
 def test_the_repetition_penalty_is_that_of_transformers():

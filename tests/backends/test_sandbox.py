@@ -1,8 +1,9 @@
+import asyncio
 import os
 import re
+import threading
 
 import pytest
-import xgrammar
 
 from backends.base import Grammar
 from backends.grammar_checks import check_grammar
@@ -51,5 +52,27 @@ def test_a_grammar_that_forces_endless_text_is_refused(ebnf):
 
 def test_recursion_that_can_end_is_allowed(loader):
     ebnf = 'root ::= "(" root ")" root | Item{0,999999}\nItem ::= "Regex(" [^"]* # comment'
-    compiled = GrammarCompiler(byte_vocabulary(), loader.sandbox).compile(Grammar(ebnf))
-    assert xgrammar.GrammarMatcher(compiled).accept_string("(Regex(a)")
+    mask = GrammarCompiler(byte_vocabulary(), loader.sandbox).mask(Grammar(ebnf))
+    for token in b"(Regex(a":
+        mask.accept(token)
+    assert mask.allows(ord(")"))
+
+
+async def test_work_whose_request_has_ended_never_starts(tmp_path):
+    sandbox, reached, go, ended = Sandbox(), *(threading.Event() for _ in range(3))
+
+    def late():
+        reached.set()
+        go.wait(30)
+        try:
+            sandbox.call((tmp_path / "ran").touch)
+        finally:
+            ended.set()
+
+    waiting = asyncio.create_task(sandbox.offload(late))
+    await asyncio.to_thread(reached.wait, 30)
+    waiting.cancel()
+    await asyncio.gather(waiting, return_exceptions=True)
+    go.set()
+    assert await asyncio.to_thread(ended.wait, 30)
+    assert not (tmp_path / "ran").exists()

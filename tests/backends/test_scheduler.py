@@ -175,6 +175,23 @@ def test_a_huge_request_holds_up_a_small_one_for_a_step_or_two(huge, capacity, s
     assert steps_until_read(scheduler, Sequence([999] * 30, 29)) <= steps
 
 
+def test_small_requests_pass_a_prompt_that_waits_for_room_but_not_for_ever():
+    scheduler = Scheduler(PrefixCache(100), Limits(64, 8, 8), lambda slot: True)
+    chat, huge, small, later = (Sequence([n] * n, n - 1) for n in (20, 95, 10, 11))
+    assert steps_until_read(scheduler, chat) == 1
+    chat.tokens.append(1)
+    scheduler.add(huge)
+    assert list(scheduler.plan().members) == [chat]
+    chat.tokens.append(1)
+    assert steps_until_read(scheduler, small) == 1
+    small.tokens.append(1)
+    scheduler.remove(chat)
+    scheduler.add(later)
+    assert list(scheduler.plan().members) == [small]
+    scheduler.remove(small)
+    assert list(scheduler.plan().members) == [huge]
+
+
 def test_a_flood_of_small_requests_halves_a_long_prompts_pace_at_worst():
     scheduler = Scheduler(PrefixCache(10_000), Limits(64, 64, 64), lambda slot: True)
     long, numbers = Sequence([1] * 640, 639), itertools.count(2)

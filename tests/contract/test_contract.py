@@ -232,3 +232,8 @@ def test_reranking_gives_the_local_margins(reranker, expected):
     # Windows fall elsewhere in a shorter context, and may start in mid-word. Cut, it gets -11.
     assert ours.pop(73) == pytest.approx(theirs.pop(73), abs=1)
     assert ours == pytest.approx(theirs, abs=0.01)
+
+
+def test_min_tokens_may_fall_inside_a_character(chat):
+    reply = complete(chat, prompt="🦩" * 5, min_tokens=1, max_tokens=6)
+    assert (reply["text"], reply["finish_reason"]) == ("🦩🦩", "length")

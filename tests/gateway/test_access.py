@@ -190,3 +190,8 @@ def test_a_checkpoints_code_runs_only_when_it_is_trusted(
         with pytest.raises(SetupError, match="--trust-remote-code"), gateway(loader, str(folder)):
             pass
     assert (tmp_path / "ran").exists() == is_trusted
+
+
+def test_a_client_that_offers_http2_is_answered_in_http1(locked):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AA"}
+    assert [ask(locked, ALICE | offer).status_code for _ in "ab"] == [200, 200]

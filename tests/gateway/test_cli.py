@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from gateway.bench.workloads import WORKLOADS
 from gateway.cli.main import main
 from tests.support.commands import failure
 from tests.support.models import SMOLLM, load_stock, save_tiny
+from tests.support.relayed import MockOpenAi
 from tests.support.servers import COMMAND, launched, user
 
 
@@ -120,16 +122,34 @@ def test_the_flags_of_vllm_and_a_shutdown_that_lets_a_stream_finish(tmp_path):
         with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
             server.process.send_signal(signal.SIGINT)
             assert b'"finish_reason":"length"' in response.read()
-        assert server.process.wait(30) == -signal.SIGINT
+        assert server.process.wait(30) == 0
 
 
-def test_bench_times_each_workload(server, capsys, monkeypatch):
+def test_bench_compares_servers_on_each_workload(server, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("gateway.bench.workloads.CHAT_TOKENS", 3)
     monkeypatch.setattr("gateway.bench.workloads.sentences", lambda count: "a")
-    assert main(["bench", "--url", f"{server.url}/v1", "--rounds", "1"]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert [row[0] for row in rows] == list(WORKLOADS)
-    assert all(float(row[1]) > 0 for row in rows)
+    for name, workload in WORKLOADS.items():
+        monkeypatch.setitem(WORKLOADS, name, replace(workload, clients=1, requests_each=1))
+    names, chart = (
+        [name for name in WORKLOADS if name not in ("rerank1000", "choice255")],
+        tmp_path / "chart.png",
+    )
+    with MockOpenAi() as peer:
+        peer.message = {"content": "refund"}
+        command = ["bench", "--url", f"ours={server.url}/v1", "--rounds", "1", "--workload"]
+        assert main([*command, *names]) == 0
+        rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[2:]]
+        assert [row[1].split("`")[1] for row in rows] == names
+        assert all(float(row[2].split()[0].replace(",", "")) > 0 for row in rows)
+
+        assert main([*command, "choice", "decide", "--url", peer.url, "--chart", str(chart)]) == 0
+        assert sum(body["max_tokens"] == 1 for body in peer.bodies) == 2 * 16
+    *_, ours, theirs, ratio, _ = (
+        capsys.readouterr().out.splitlines()[-1].replace(",", "").split("|")
+    )
+    expected = float(ours.split()[0]) / float(theirs.split()[0])
+    assert float(ratio) == pytest.approx(expected, abs=0.011, rel=0.02)
+    assert chart.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -117,9 +117,10 @@ def test_requests_leave_a_frozen_replica(loader, monkeypatch):
         assert len(survivor.bodies) == 1
 
 
-def test_a_request_that_a_replica_fails_ejects_nobody(loader):
+@pytest.mark.parametrize("status", [500, 503])
+def test_a_request_that_a_replica_fails_ejects_nobody(loader, status):
     async def fail(*_):
-        return web.json_response({"error": "Bad luck."}, status=500)
+        return web.json_response({"error": "Bad luck."}, status=status)
 
     with replicas(loader) as (server, *mocks):
         for mock in mocks:
@@ -168,3 +169,25 @@ def test_another_tokenizer_is_caught_at_first_contact(loader, mock):
         assert response.status_code == 503
         assert "another tokenizer" in response.text
         assert not upstream.bodies
+
+
+def test_another_size_of_the_same_family_is_caught(loader, tokenizer):
+    class Larger(MockVllm):
+        async def _models(self, _):
+            return {"data": [{"id": "chat", "owned_by": "vllm", "root": "Maker/Larger"}]}
+
+    with Larger(tokenizer, ScriptedBackend()) as upstream:
+        settings = {"upstream": [upstream.url]}
+        with pytest.raises(SetupError, match="upstream_model"), gateway(loader, SMOLLM, **settings):
+            pass
+        with gateway(loader, SMOLLM, upstream_model="chat", **settings) as server:
+            assert server.chat()["usage"]["completion_tokens"] == 1
+
+
+def test_sglang_may_stream_only_its_new_tokens(loader, tokenizer):
+    backend = ScriptedBackend()
+    backend.script = tokenizer.encode("One two three")
+    with MockSglang(tokenizer, backend) as upstream:
+        upstream.is_incremental = True
+        with gateway(loader, SMOLLM, upstream=[upstream.url]) as server:
+            assert server.say() == "One two three"

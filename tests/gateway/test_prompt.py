@@ -107,7 +107,9 @@ async def test_the_generation_config_gives_the_defaults(tokenizer):
     given = request(top_k=0, temperature=0, min_p=0.1, presence_penalty=1)
     await (await chat(model, given)).collect()
     unset, given = (generation.sampling for generation in model.backend.generations)
-    assert unset == Sampling(unset.seed, temperature=0.6, top_k=20, top_p=0.9)
-    assert given == Sampling(given.seed, temperature=0, top_p=0.9, min_p=0.1, presence_penalty=1)
+    assert unset == Sampling(unset.seed, False, temperature=0.6, top_k=20, top_p=0.9)
+    assert given == Sampling(
+        given.seed, False, temperature=0, top_p=0.9, min_p=0.1, presence_penalty=1
+    )
     assert default_sampling(GenerationConfig()) == Sampling()
     assert default_sampling(GenerationConfig(do_sample=False)).temperature == 0

@@ -242,3 +242,32 @@ def test_wrong_settings_stop_the_start(loader, upstream, settings, cause):
         gateway(loader, "a", upstream=[upstream.url], **settings),
     ):
         pass
+
+
+@pytest.mark.parametrize(
+    ("fields", "message", "reason"),
+    [
+        ({"guided_json": NUMBER}, {"content": "Once upon a"}, "length"),
+        ({"guided_json": {}}, {"content": '{"a": NaN}'}, "stop"),
+        ({"stop": "END"}, {"content": "The END is near"}, "stop"),
+        ({"reasoning_effort": "none"}, {"reasoning": "Hm."}, "stop"),
+    ],
+)
+def test_other_ways_to_ignore_a_request_are_caught(relay, upstream, fields, message, reason):
+    upstream.message, upstream.finish_reason = message, reason
+    assert failure(relay, **fields) == (502, *fields)
+
+
+def test_a_cut_reply_never_looks_whole(relay, upstream):
+    upstream.message, upstream.finish_reason = {"content": '{"n": 1'}, "model_length"
+    assert relay.chat(guided_json=NUMBER)["choices"][0]["finish_reason"] == "length"
+    upstream.finish_reason = "insufficient_system_resource"
+    assert relay.post("chat/completions", messages=user("a")).status_code == 502
+
+
+def test_the_server_wide_key_stays_with_the_server_wide_upstream(loader, monkeypatch):
+    monkeypatch.setenv("HOSTED_KEY", KEY)
+    with MockOpenAi() as hosted, MockOpenAi() as other:
+        models = "a", {"model": "b", "upstream": [other.url]}
+        with gateway(loader, *models, upstream=[hosted.url], upstream_key_env="HOSTED_KEY"):
+            assert [KEY in str(each.headers) for each in (hosted, other)] == [True, False]

@@ -27,10 +27,12 @@ class SpyRunner:
         return self.inner.forward(batch)
 
 
-def spied(loader, runner, *, capacity=None, step_tokens=512, step_reads=256, running=16):
+def spied(
+    loader, runner, *, capacity=None, step_tokens=512, step_reads=256, running=16, cheap_rows=0
+):
     """A backend over the runner with an empty cache, and the spy on it."""
     spy = SpyRunner(runner, capacity)
-    engine = LanguageEngine(spy, Limits(step_tokens, step_reads, running))
+    engine = LanguageEngine(spy, Limits(step_tokens, step_reads, running), cheap_rows)
     worker = loader.worker("cpu")
     return LocalLanguageModel(engine, worker, byte_vocabulary(), loader.sandbox, spy.capacity), spy
 
@@ -57,6 +59,11 @@ async def run_together(loader, backend, generations):
     async with paused(loader):
         tasks = [asyncio.create_task(drain(stream)) for stream in streams]
     return await asyncio.gather(*tasks)
+
+
+def embeddings_of(runner):
+    is_fused = hasattr(runner, "decoder")
+    return runner.decoder._embed if is_fused else runner._model.get_input_embeddings()
 
 
 def tokens_of(chunks):

@@ -39,7 +39,8 @@ LONG_ROPE = {
 }
 FAMILIES = {
     "llama": {},
-    "qwen3": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
+    "qwen3": {"attention_bias": True},
     "mistral": {"sliding_window": 16},
     "gemma2": {
         "sliding_window": 16,
@@ -71,7 +72,12 @@ FAMILIES = {
 def save_tiny(folder, family, auto_class=AutoModelForCausalLM, **changes):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **(SHAPE | FAMILIES.get(family, {}) | changes))
-    auto_class.from_config(config).save_pretrained(folder)
+    model = auto_class.from_config(config)
+    if family in ("llama", "mistral", "qwen2", "qwen3", "bert", "xlm-roberta", "electra"):
+        # Norms start at 1 and biases at 0, where a fused layer that dropped one would pass.
+        for weight in model.parameters():
+            weight.data += config.initializer_range * torch.randn_like(weight) * (weight.dim() == 1)
+    model.save_pretrained(folder)
     return str(folder)
 
 

@@ -1,81 +1,50 @@
-"""The fast path: every sequence in one unpadded pass, over a cache that they all share."""
+"""The general fast path: transformers' modules on one unpadded batch, over a shared cache."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from backends.local import kernels
-from backends.local.attention import (
-    FLAT_ATTENTION,
-    AttentionOptions,
-    NotFlatError,
-    set_text_attention,
-)
-from backends.local.attention_plan import AttentionPlan
-from backends.local.devices import finite
+from backends.local.attention import FLAT_ATTENTION, NotFlatError, set_text_attention
+from backends.local.devices import finite, on_device
 from backends.local.heads import watched_head
+from backends.local.ops import AttentionOptions, Ops, Plan, make_plan
+from backends.local.runners.layout import LayerShape, Layout
 from backends.local.runners.rope import long_rope_threshold
 from backends.local.sequences import Batch
 
 
-@dataclass(frozen=True)
-class LayerShape:
-    key_heads: int
-    key_size: int
-    value_size: int
-    window: int | None
-
-
 class FlatRunner:
-    def __init__(self, model: PreTrainedModel, capacity: int, layers: list[LayerShape]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, capacity: int, layers: list[LayerShape], ops: Ops
+    ) -> None:
         set_text_attention(model, FLAT_ATTENTION)
         self.capacity = capacity
-        self._model = model
-        self._device, self._dtype = model.device, model.dtype
-        if self._device.type == "cpu":
-            kernels.share_threads()
-
-        def allocate(heads: int, size: int) -> Tensor:
-            # The extra slot takes the writes of rows that are cached already, so a slot never
-            # changes once it is filled. On a CPU, pages cost memory only when first written.
-            return torch.empty(heads, capacity + 1, size, device=self._device, dtype=self._dtype)
-
-        self._cache = [
-            (allocate(layer.key_heads, layer.key_size), allocate(layer.key_heads, layer.value_size))
-            for layer in layers
-        ]
+        self._model, self._ops, self._device = model, ops, model.device
+        self._cache = [layer.allocate(capacity, self._device, ops.dtype) for layer in layers]
 
     def can_resume(self, slot: int) -> bool:
         return True
 
     def forward(self, batch: Batch) -> Tensor:
-        tokens: list[int] = []
-        positions: list[int] = []
-        for span in batch.spans:
-            tokens += span.tokens[span.start : len(span.slots)]
-            positions += range(span.start, len(span.slots))
-        writes = [self.capacity] * batch.size
-        for slot in batch.fresh:
-            writes[batch.rows[slot]] = slot
-        columns = torch.tensor([tokens, positions, writes], device=self._device)
-        reads = [batch.rows[slot] for slot in batch.reads]
-        attend = _CachedAttention(batch, columns[2], iter(self._cache), self._dtype)
+        layout = Layout.of(batch, self.capacity)
+        columns = on_device(layout.columns, self._device)
+        attend = _CachedAttention(self._ops, layout, columns[2], iter(self._cache))
         # The wrapper, not the bare decoder: it holds the final softcap and logit scaling.
         logits: Tensor = self._model(
             input_ids=columns[0:1],
             position_ids=columns[1:2],
             use_cache=False,
-            logits_to_keep=torch.tensor(reads or [0], device=self._device),
+            logits_to_keep=on_device(layout.reads, self._device),
             attend=attend,
         ).logits
-        if len(reads) < batch.size:
-            # NaN spreads to the other rows of a block, and one with no logits would hide it.
+        if (
+            len(batch.reads) < batch.size
+        ):  # NaN in a row with no logits would spoil the cache unseen.
             finite(attend.last_values.amax())
-        return logits[0, : len(reads)]
+        return logits[0, : len(batch.reads)]
 
     def exact(self, rows: list[int], tokens: list[int]) -> Tensor | None:
         head = watched_head(self._model)
@@ -86,33 +55,23 @@ class _CachedAttention:
     """Serves one forward pass. Layers are told apart by the order in which they call."""
 
     def __init__(
-        self,
-        batch: Batch,
-        writes: Tensor,
-        layers: Iterator[tuple[Tensor, Tensor]],
-        dtype: torch.dtype,
+        self, ops: Ops, layout: Layout, writes: Tensor, layers: Iterator[tuple[Tensor, Tensor]]
     ) -> None:
-        self._dtype = dtype
         self.last_values = torch.empty(0)
-        self._batch = batch
-        self._writes = writes
-        self._layers = layers
-        self._plans: dict[int | None, AttentionPlan] = {}
+        self._ops, self._layout, self._writes, self._layers = ops, layout, writes, layers
+        self._plans: dict[int, Plan] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        keys, values = next(self._layers)
-        keys.index_copy_(1, self._writes, key)
-        values.index_copy_(1, self._writes, value)
+        ops, layout, (keys, values) = self._ops, self._layout, next(self._layers)
+        keys.index_copy_(0, self._writes, key.to(keys.dtype))
+        values.index_copy_(0, self._writes, value.to(keys.dtype))
         self.last_values = value
-        if (window := options.window) not in self._plans:
-            # A model that is only being checked in float32 isn't worth compiling a kernel for.
-            has_kernel = (
-                query.is_cpu and query.dtype == self._dtype and self._dtype in kernels.DTYPES
-            )
-            self._plans[window] = AttentionPlan(self._batch, window, query, has_kernel)
-        return self._plans[window].attend(query, keys, values, options)
+        if (group := query.shape[1] // key.shape[1]) not in self._plans:
+            self._plans[group] = make_plan(ops, layout.slots, layout.spans, group, is_causal=True)
+        arrays = ops.array(query.to(keys.dtype)), ops.array(keys), ops.array(values)
+        return ops.tensor(ops.attend(*arrays, self._plans[group], options)).to(query.dtype)
 
 
 def flat_layers(model: PreTrainedModel, context_length: int) -> list[LayerShape]:
@@ -133,8 +92,8 @@ def flat_layers(model: PreTrainedModel, context_length: int) -> list[LayerShape]
     shapes: list[LayerShape] = []
 
     def record(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        shapes.append(LayerShape(len(key), key.shape[2], value.shape[2], options.window))
-        return query.new_zeros(query.shape[1], len(query), value.shape[2])
+        shapes.append(LayerShape(key.shape[1], key.shape[2], value.shape[2], options.window))
+        return query.new_zeros(*query.shape[:2], value.shape[2])
 
     set_text_attention(model, FLAT_ATTENTION)
     model(input_ids=torch.tensor([[0, 1]], device=model.device), use_cache=False, attend=record)

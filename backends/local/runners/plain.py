@@ -27,7 +27,8 @@ class PlainRunner:
             end = len(span.slots)
             reads = (at for at in range(span.start, end) if span.slots[at] in batch.reads)
             if (first := next(reads, None)) is not None:
-                logits = torch.as_tensor(self._logits(span.tokens[:end], end - first))
+                # A copy, since the plug-in may fill the same buffer for the next sequence.
+                logits = torch.as_tensor(self._logits(span.tokens[:end], end - first)).clone()
                 rows.update(zip(span.slots[first:], logits, strict=True))
         wanted = [rows[slot] for slot in batch.reads]
         return torch.stack(wanted) if wanted else torch.empty(0, 1)

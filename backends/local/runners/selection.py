@@ -12,8 +12,13 @@ from transformers import PreTrainedModel
 
 from backends.local import parity
 from backends.local.attention import set_text_attention
+from backends.local.devices import can_fuse
+from backends.local.fused_decoder import FusedDecoder, is_like_llama
+from backends.local.ops import Ops, ops_for
 from backends.local.packing import can_pack, pack_linear_layers
 from backends.local.runners.flat import FlatRunner, flat_layers
+from backends.local.runners.fused import FusedRunner
+from backends.local.runners.layout import LayerShape
 from backends.local.runners.native import NativeRunner, Resumption
 from backends.local.runners.probe import BuildRunner, Probe
 from schemas.errors import SetupError
@@ -33,6 +38,11 @@ def choose_runner(
     """The model, with every speed-up applied that proved right, and the runner for it."""
     model = load()
     rough = Probe(model, exact=False)
+    if is_like_llama(model) and can_fuse(model.device, model.dtype):
+        with parity.attempt("Leaving its layers unfused, which is slower"):
+            return model, _fused(model, context_length, rough)
+        del model  # Frees the changed copy before another is loaded.
+        model = load()
     exact = rough
     with parity.attempt("Checking the model in its own precision only"):
         exact = Probe(model, exact=True)
@@ -47,6 +57,30 @@ def choose_runner(
     return load(), choice
 
 
+def _fused(model: PreTrainedModel, context_length: int, probe: Probe) -> RunnerChoice:
+    """Its weights can't be widened, but these few families are tested in float32."""
+    ops, stock_attention = ops_for(model.device, model.dtype), _attention(model)
+    decoder = FusedDecoder(model, flat_layers(model, context_length), ops)
+
+    def builder(*, uses_graphs: bool) -> BuildRunner:
+        def build(_: PreTrainedModel, capacity: int) -> FusedRunner:
+            return FusedRunner(decoder, capacity, uses_graphs=uses_graphs)
+
+        probe.check(build, model)
+        return build
+
+    build = builder(uses_graphs=False)
+    if decoder.device.type == "cuda":
+        with parity.attempt("Using no CUDA graphs, which is slower"):
+            build = builder(uses_graphs=True)
+    return RunnerChoice(build, _token_bytes(decoder.shapes, ops), True, stock_attention)
+
+
+def _token_bytes(layers: list[LayerShape], ops: Ops) -> int:
+    elements = sum(layer.key_heads * (layer.key_size + layer.value_size) for layer in layers)
+    return elements * ops.dtype.itemsize
+
+
 def _towers(model: PreTrainedModel) -> list[nn.Module]:
     """The parts that read other media. A probe of text would not notice a fault in them."""
     if model.config.get_text_config() is model.config:
@@ -59,11 +93,11 @@ def _flat(model: PreTrainedModel, context_length: int, probes: list[Probe]) -> R
     stock_attention = _attention(model)
     with parity.attempt("Using the native runner, which is slower"):
         layers = flat_layers(model, context_length)
-        build = partial(FlatRunner, layers=layers)
+        ops = ops_for(model.device, model.dtype)
+        build = partial(FlatRunner, layers=layers, ops=ops)
         for probe in probes:
             probe.check(build, model)
-        elements = sum(layer.key_heads * (layer.key_size + layer.value_size) for layer in layers)
-        return RunnerChoice(build, elements * model.dtype.itemsize, True, stock_attention)
+        return RunnerChoice(build, _token_bytes(layers, ops), True, stock_attention)
     set_text_attention(model, stock_attention)
     return None
 

@@ -1,0 +1,1 @@
+"""Kernels for a GPU, in Triton, and CUDA graphs around them."""

@@ -1,0 +1,59 @@
+"""A batch as the flat arrays that kernels take, and the cache that they share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backends.local.sequences import Batch
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    key_heads: int
+    key_size: int
+    value_size: int
+    window: int | None
+
+    def allocate(
+        self, capacity: int, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Its keys and its values. On a CPU, pages cost memory only when first written.
+
+        The extra slot takes the writes of rows that are cached already, so a slot never changes
+        once it is filled.
+        """
+        keys, values = (
+            torch.empty(capacity + 1, self.key_heads, size, device=device, dtype=dtype)
+            for size in (self.key_size, self.value_size)
+        )
+        return keys, values
+
+
+@dataclass(frozen=True)
+class Layout:
+    columns: np.ndarray
+    """Shaped (3, rows): each row's token, its position, and the slot that it fills."""
+    reads: np.ndarray
+    """The rows whose logits are wanted. A model needs at least one, so it may be a stand-in."""
+    slots: np.ndarray
+    spans: list[tuple[int, int]]
+    """Each one's count of rows, and the length of its path among the slots."""
+
+    @classmethod
+    def of(cls, batch: Batch, capacity: int) -> "Layout":
+        tokens: list[int] = []
+        positions: list[int] = []
+        for span in batch.spans:
+            tokens += span.tokens[span.start : len(span.slots)]
+            positions += range(span.start, len(span.slots))
+        writes = [capacity] * batch.size
+        for slot in batch.fresh:
+            writes[batch.rows[slot]] = slot
+        return cls(
+            np.array([tokens, positions, writes]),
+            np.array([batch.rows[slot] for slot in batch.reads] or [0]),
+            np.concatenate([np.frombuffer(span.slots, np.int64) for span in batch.spans]),
+            [(len(span.slots) - span.start, len(span.slots)) for span in batch.spans],
+        )

@@ -1,0 +1,90 @@
+"""The CPU's kernels against the formulas, at sizes that fill no strip or tile evenly."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from backends.base import Branch
+from backends.local.cpu.ops import CpuOps
+from backends.local.ops import Finish
+from tests.support.kernels import attention_error
+from tests.support.models import load_backend, load_stock, save_tiny
+
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
+SIZES = st.sampled_from([2, 8, 34, 64, 80])
+
+
+@settings(max_examples=60)
+@given(
+    dtype=DTYPES,
+    seed=st.integers(0, 99),
+    spans=st.lists(st.tuples(st.integers(1, 70), st.integers(0, 150)), min_size=1, max_size=4),
+    heads=st.tuples(st.sampled_from([1, 3, 40]), st.integers(1, 3)),
+    sizes=st.tuples(SIZES, SIZES),
+    window=st.sampled_from([None, 1, 17, 100]),
+    softcap=st.sampled_from([None, 1.5]),
+    is_causal=st.booleans(),
+)
+def test_attention(loader, dtype, **case):
+    error = loader.worker("cpu").call(lambda: attention_error(CpuOps(dtype), **case))
+    assert error < (1e-5 if dtype == torch.float32 else 2e-2)
+
+
+@settings(max_examples=60)
+@given(
+    dtype=DTYPES,
+    finish=st.sampled_from(Finish),
+    rows=st.sampled_from([1, 7, 17, 300]),
+    depth=st.sampled_from([2, 50, 1000]),
+    width=st.sampled_from([2, 62, 64, 330]),
+)
+def test_linear_layers(loader, dtype, finish, rows, depth, width):
+    def errors():
+        torch.manual_seed(0)
+        ops, inputs = CpuOps(dtype), 3 * torch.randn(rows, depth).to(dtype)
+        weight, bias = (torch.randn(width, depth) / depth**0.5).to(dtype), torch.randn(width)
+        residual = np.ones((rows, width), np.float32) if finish is Finish.ADDED else None
+        actual = ops.tensor(ops.linear(weight, bias, finish)(ops.array(inputs), residual))
+        expected = functional.linear(inputs.double(), weight.double(), bias.double())
+        gate, other = expected.chunk(2, 1)
+        expected = {
+            Finish.GATED: functional.silu(gate) * other,
+            Finish.GELU: functional.gelu(expected),
+            Finish.ADDED: expected + 1,
+        }.get(finish, expected)
+        return ((actual - expected).abs() / (1 + expected.abs())).max(), actual.dtype
+
+    error, kind = loader.worker("cpu").call(errors)
+    assert error < (5e-5 if kind == torch.float32 else 2**-8)
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_f"), reason="those have just run")
+def test_the_kernels_of_a_processor_with_only_avx2():
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "attention or linear"]
+    result = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
+    assert "2 passed" in result.stdout, result.stdout
+
+
+async def test_a_large_key_bias_costs_no_precision_in_bfloat16(loader, tmp_path):
+    slow_rope = {"rope_type": "default", "rope_theta": 1e15}
+    model = load_stock(save_tiny(tmp_path, "qwen2", rope_parameters=slow_rope))
+    for layer in model.model.layers:
+        for projection, bias in ((layer.self_attn.k_proj, 128), (layer.self_attn.q_proj, 16)):
+            projection.bias.view(-1, 8)[:, 3] = bias
+            projection.weight.view(-1, 8, 32)[:, 3] = 0
+    model.save_pretrained(tmp_path)
+    tokens = list(range(100))
+    expected = model(torch.tensor([tokens])).logits[0].log_softmax(-1)[tokens[:-1], tokens[1:]]
+
+    backend = load_backend(loader, str(tmp_path), dtype="bfloat16")
+    (scores,) = await backend.score([Branch(tokens[:1], [tokens[1:]])])
+
+    assert (torch.tensor(scores.logprobs[0]) - expected).abs().mean() < 0.1
