@@ -30,7 +30,7 @@ class Tuning:
 def tuning(device: torch.device) -> Tuning:
     if device.type == "cuda":
         return Tuning(step_tokens=2048, encoder_tokens=16384, cheap_rows=128)
-    return Tuning(step_tokens=512, encoder_tokens=1024, cheap_rows=12)
+    return Tuning(step_tokens=512, encoder_tokens=1536, cheap_rows=12)
 
 
 def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:

@@ -91,6 +91,9 @@ class Ops(Protocol):
     def dtype(self) -> torch.dtype:
         """Of the activations and the cache."""
 
+    def reserve(self, shape: Sequence[int]) -> Tensor:
+        """Room for a cache."""
+
     def array(self, tensor: Tensor) -> Array: ...
 
     def tensor(self, array: Array) -> Tensor: ...

@@ -20,6 +20,9 @@ from schemas.errors import SetupError
 if TYPE_CHECKING:
     from gateway.bench.client import Target
 
+# vLLM keeps a core busy for a second after its last request.
+_PAUSE_SECONDS = 1.5
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -109,6 +112,7 @@ async def _time_workload(
         for server, model in models.items():
             try:
                 if model:
+                    await asyncio.sleep(_PAUSE_SECONDS if len(models) > 1 else 0)
                     rate = await targets[server].rate(workload, model, warms_up=number == 0)
                     rates.setdefault(server, []).append(rate)
             except SetupError as error:

@@ -127,6 +127,7 @@ def test_the_flags_of_vllm_and_a_shutdown_that_lets_a_stream_finish(tmp_path):
 
 def test_bench_compares_servers_on_each_workload(server, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("gateway.bench.workloads.CHAT_TOKENS", 3)
+    monkeypatch.setattr("gateway.cli.bench._PAUSE_SECONDS", 0)
     monkeypatch.setattr("gateway.bench.workloads.sentences", lambda count: "a")
     for name, workload in WORKLOADS.items():
         monkeypatch.setitem(WORKLOADS, name, replace(workload, clients=1, requests_each=1))

@@ -4,21 +4,21 @@ Each lane of a strip is one query, so the softmax needs no step across lanes. Ke
 that start at fixed positions, so a query's result is the same to the last bit in any batch.
 """
 
-import numba
+from typing import Any
+
 import numpy as np
 
 from backends.local.cpu.blocks import (
     BLOCK,
+    LOG2_E,
     ROWS,
     Pointer,
-    Strip,
-    body,
     exp,
-    kernel,
     larger,
     multiply,
-    part,
+    rough_exp2,
 )
+from backends.local.cpu.compiling import body, kernel, on_threads, part
 from backends.local.cpu.simd import (
     WIDTH,
     as_words,
@@ -39,26 +39,18 @@ from backends.local.cpu.simd import (
 LARGEST_HEAD = 512
 _KEYS = 64
 _HEAD_STRIPS, _KEY_STRIPS = LARGEST_HEAD * WIDTH, _KEYS * WIDTH
+_SQUARE = WIDTH * WIDTH
 _CACHE_LINE = 64
+# A tile with this few queries, as in decoding, needs only one of a strip's two registers.
+_HALF, _HALF_ROWS = WIDTH // 2, ROWS // 2
+# For each lane: its first and last key, its best score and its sum of weights so far, and what the
+# last block has scaled those by.
+_FIRST, _LAST, _PEAK, _TOTAL, _FACTOR, _LANE_FIELDS = range(0, 6 * WIDTH, WIDTH)
 
 
 @kernel
-def attend(
-    queries: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    slots: np.ndarray,
-    tiles: np.ndarray,
-    result: np.ndarray,
-    counter: np.ndarray,
-    behind: int,
-    ahead: int,
-    scale: float,
-    softcap: float,
-    threads: int,
-) -> None:
-    for _ in numba.prange(threads):
-        _work(queries, keys, values, slots, tiles, result, counter, behind, ahead, scale, softcap)
+def attend(threads: int, *arguments: Any) -> None:
+    on_threads(_work, threads, arguments)
 
 
 @body
@@ -81,37 +73,35 @@ def _work(
         keys.shape[2],
         values.shape[2],
     )
-    group, like = heads // key_heads, at(keys, 0)
-    # By lane: the query's place among all heads of all rows, and its first and last key.
-    places = scratch(np.int64, WIDTH)
-    firsts, lasts = scratch(np.float32, WIDTH), scratch(np.float32, WIDTH)
+    group = heads // key_heads
+    places, lanes = scratch(np.int64, WIDTH), scratch(np.float32, _LANE_FIELDS)
     turned, mixed = scratch(np.float32, _HEAD_STRIPS), scratch(np.float32, _HEAD_STRIPS)
-    scores, factors = scratch(np.float32, _KEY_STRIPS), scratch(np.float32, WIDTH)
+    scores = scratch(np.float32, _KEY_STRIPS)
     while True:
         task = claim(at(counter, 0))
         if task >= key_heads * len(tiles):
             return
         head, tile = task // len(tiles), at(tiles, task % len(tiles) * tiles.shape[1])
-        count, path = tile[1], at(slots, tile[2])
+        count, path, row, member = tile[1], at(slots, tile[2]), tile[0] // group, tile[0] % group
         for lane in range(WIDTH):
-            query = tile[0] + min(lane, count - 1)
-            position = query // group + tile[4]
-            places[lane] = query // group * heads + head * group + query % group
-            firsts[lane], lasts[lane] = (
-                max(0, position - behind),
-                min(tile[3] - 1, position + ahead),
-            )
+            places[lane] = row * heads + head * group + member
+            lanes[_FIRST + lane] = max(0, row + tile[4] - behind)
+            lanes[_LAST + lane] = min(tile[3] - 1, row + tile[4] + ahead)
+            lanes[_PEAK + lane], lanes[_TOTAL + lane] = -1e30, 0
+            if lane + 1 < count:  # Spare lanes repeat the last query.
+                row, member = (row + 1, 0) if member + 1 == group else (row, member + 1)
         _turn(at(queries, 0), places, count, size, turned)
-        for index in range(0, count * value_size, WIDTH):
+        for index in range(0, -(-value_size // WIDTH) * _SQUARE, WIDTH):
             store(mixed, index, WIDTH, splat(0))
 
         own_keys, own_values = at(keys, head * size), at(values, head * value_size)
-        peak, total, end = splat(-1e30), splat(0), int(lasts[count - 1]) + 1
-        for start in range(int(firsts[0]) // _KEYS * _KEYS, end, _KEYS):
+        end = int(lanes[_LAST + count - 1]) + 1
+        for start in range(int(lanes[_FIRST]) // _KEYS * _KEYS, end, _KEYS):
             block, length = at(path, start), min(_KEYS, end - start)
             for top in range(0, length, ROWS):
-                _fetch(own_values, block, top, length, key_heads, value_size)
-                _fetch(own_keys, block, top + 2 * ROWS, end - start, key_heads, size)
+                if count <= _HALF:
+                    _fetch(own_values, block, top, length, key_heads, value_size)
+                    _fetch(own_keys, block, top + 2 * ROWS, end - start, key_heads, size)
                 _score(
                     own_keys,
                     at(block, top),
@@ -120,17 +110,28 @@ def _work(
                     size,
                     turned,
                     at(scores, top * WIDTH),
+                    count,
                 )
-            new_peak = _mask(scores, start, length, firsts, lasts, scale, softcap, peak)
-            factor = exp(peak - new_peak)
-            peak, total = new_peak, total * factor + _weigh(scores, length, new_peak, like)
-            store(factors, 0, WIDTH, factor)
-            _mix(scores, own_values, block, length, key_heads, value_size, count, factors, mixed)
+            if count <= _HALF:
+                _weigh(scores, start, length, lanes, scale, softcap, own_keys, _HALF)
+            else:
+                _weigh(scores, start, length, lanes, scale, softcap, own_keys, WIDTH)
+            _mix(
+                scores,
+                own_values,
+                block,
+                length,
+                key_heads,
+                value_size,
+                count,
+                at(lanes, _FACTOR),
+                mixed,
+            )
 
-        store(factors, 0, WIDTH, splat(1) / total)
         for lane in range(count):
+            share = splat(np.float32(1) / lanes[_TOTAL + lane])
             for index in range(0, value_size, WIDTH):
-                mean = load(mixed, lane * value_size + index, WIDTH) * splat(factors[lane])
+                mean = load(mixed, (index + lane) * WIDTH, WIDTH) * share
                 store(at(result, places[lane] * value_size), index, value_size - index, mean)
 
 
@@ -154,57 +155,71 @@ def _fetch(cache: Pointer, path: Pointer, first: int, end: int, heads: int, size
             prefetch(at(cache, path[key] * heads * size), byte)
 
 
-@part
+@body
 def _score(
-    keys: Pointer, path: Pointer, left: int, heads: int, size: int, turned: Pointer, scores: Pointer
+    keys: Pointer,
+    path: Pointer,
+    left: int,
+    heads: int,
+    size: int,
+    turned: Pointer,
+    scores: Pointer,
+    count: int,
 ) -> None:
-    starts = scratch(np.int64, ROWS)
+    starts, depth = scratch(np.int64, ROWS), size // per_word(keys)
     for row in range(ROWS):
         starts[row] = path[min(row, left - 1)] * heads * size
-    multiply(keys, starts, 1, turned, size // per_word(keys), scores, scores, 0)
+    if count <= _HALF:
+        multiply(keys, starts, 1, turned, depth, scores, scores, 0, ROWS, _HALF)
+    else:
+        multiply(keys, starts, 1, turned, depth, scores, scores, 0, ROWS, WIDTH)
 
 
 @part
-def _mask(
+def _weigh(
     scores: Pointer,
     start: int,
     length: int,
-    firsts: Pointer,
-    lasts: Pointer,
+    lanes: Pointer,
     scale: float,
     softcap: float,
-    peak: Strip,
-) -> Strip:
-    """Scales the scores and hides those out of reach, to an even count. Returns the new peak."""
-    first, last, hidden = load(firsts, 0, WIDTH), load(lasts, 0, WIDTH), splat(-np.inf)
-    for key in range(length + length % 2):
-        score = load(scores, key * WIDTH, WIDTH) * splat(scale)
-        if softcap:
-            score = splat(softcap) - splat(2 * softcap) / (
-                exp(score * splat(2 / softcap)) + splat(1)
-            )
-        position = splat(start + key)
-        score = if_less(last, position, hidden, if_less(position, first, hidden, score))
-        store(scores, key * WIDTH, WIDTH, score)
-        peak = larger(peak, score)
-    return peak
-
-
-@part
-def _weigh(scores: Pointer, length: int, peak: Strip, like: Pointer) -> Strip:
-    """Turns the scores into weights, as words, in place. Returns their sum."""
-    total, step = splat(0), per_word(like)
-    for word in range(-(-length // step)):
-        one = rounded(like, exp(load(scores, word * step * WIDTH, WIDTH) - peak))
-        other = splat(0)
+    like: Pointer,
+    width: int,
+) -> None:
+    """One step of the running softmax. The scores become weights, as words, in place."""
+    step, factor = per_word(like), splat(softcap if softcap else scale)
+    words = -(-length // step)
+    if softcap:
+        for key in range(length):
+            grown = exp(load(scores, key * WIDTH, width) * splat(2 * scale / softcap))
+            store(scores, key * WIDTH, width, splat(1) - splat(2) / (grown + splat(1)))
+    if start < lanes[_FIRST + WIDTH - 1] or start + words * step > lanes[_LAST] + 1:
+        first, last, hidden = load(lanes, _FIRST, width), load(lanes, _LAST, width), splat(-np.inf)
+        for key in range(words * step):
+            position, score = splat(start + key), load(scores, key * WIDTH, width)
+            score = if_less(last, position, hidden, if_less(position, first, hidden, score))
+            store(scores, key * WIDTH, width, score)
+    peak = before = load(lanes, _PEAK, width)
+    for key in range(length):
+        peak = larger(peak, load(scores, key * WIDTH, width))
+    total, to_base_two = splat(0), factor * splat(LOG2_E)
+    for word in range(words):
+        one = load(scores, word * step * WIDTH, width) - peak
         if step == 2:
-            other = rounded(like, exp(load(scores, (word * step + 1) * WIDTH, WIDTH) - peak))
-        store(scores, word * WIDTH, WIDTH, as_words(like, one, other))
+            other = load(scores, (word * step + 1) * WIDTH, width) - peak
+            one = rounded(rough_exp2(one * to_base_two))
+            other = rounded(rough_exp2(other * to_base_two))
+        else:
+            one, other = exp(one * factor), splat(0)
+        store(scores, word * WIDTH, width, as_words(like, one, other))
         total = total + (one + other)
-    return total
+    shrinking = exp((before - peak) * factor)
+    store(lanes, _PEAK, width, peak)
+    store(lanes, _FACTOR, width, shrinking)
+    store(lanes, _TOTAL, width, fma(load(lanes, _TOTAL, width), shrinking, total))
 
 
-@part
+@body
 def _mix(
     weights: Pointer,
     values: Pointer,
@@ -216,7 +231,10 @@ def _mix(
     factors: Pointer,
     mixed: Pointer,
 ) -> None:
-    """Scales each query's sum of values by its factor, and adds this block's."""
+    """Scales each query's sum of values by its factor, and adds this block's.
+
+    `mixed` has a strip for each lane, first for the values' first WIDTH columns, and so on.
+    """
     staged, sums = scratch(np.float32, _KEY_STRIPS), scratch(np.float32, BLOCK)
     starts, step = scratch(np.int64, ROWS), per_word(values)
     depth = -(-length // step)
@@ -231,7 +249,11 @@ def _mix(
         for top in range(0, count, ROWS):
             for row in range(ROWS):
                 starts[row] = (top + row) * step
-            multiply(viewed(weights, values), starts, WIDTH, staged, depth, sums, sums, 0)
+            own = viewed(weights, values)
+            if count - top <= _HALF_ROWS:
+                multiply(own, starts, WIDTH, staged, depth, sums, sums, 0, _HALF_ROWS, WIDTH)
+            else:
+                multiply(own, starts, WIDTH, staged, depth, sums, sums, 0, ROWS, WIDTH)
             for row in range(min(ROWS, count - top)):
-                own, factor = at(mixed, (top + row) * size + index), splat(factors[top + row])
-                store(own, 0, left, fma(load(own, 0, left), factor, load(sums, row * WIDTH, WIDTH)))
+                old, new = at(mixed, (index + top + row) * WIDTH), load(sums, row * WIDTH, WIDTH)
+                store(old, 0, WIDTH, fma(load(old, 0, WIDTH), splat(factors[top + row]), new))

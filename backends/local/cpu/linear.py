@@ -3,41 +3,46 @@
 A row's result doesn't depend on the other rows, to the last bit.
 """
 
-import numba
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from backends.local.cpu.blocks import (
-    BLOCK,
-    ROWS,
-    Pointer,
-    Strip,
-    body,
-    exp,
-    gelu,
-    kernel,
-    multiply,
-    part,
+from backends.local.cpu.blocks import BLOCK, ROWS, Pointer, Strip, exp, gelu, multiply
+from backends.local.cpu.compiling import body, kernel, on_threads, part
+from backends.local.cpu.memory import Arena, rows_of
+from backends.local.cpu.simd import (
+    WIDTH,
+    at,
+    claim,
+    load,
+    per_word,
+    prefetch,
+    scratch,
+    splat,
+    store,
 )
-from backends.local.cpu.simd import WIDTH, at, claim, load, per_word, scratch, splat, store
 from backends.local.ops import Finish
 
 # A block of input rows stays in the second-level cache while the weights stream past it.
-_INPUT_BYTES = 384 * 2**10
+_INPUT_BYTES = 192 * 2**10
+_FEW_ROWS = 3
 _TWO_BLOCKS = 2 * BLOCK
 _GATED, _GELU, _ADDED = int(Finish.GATED), int(Finish.GELU), int(Finish.ADDED)
 _UNUSED = np.empty((0, 0), np.float32)
 
 
 class CpuLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, finish: Finish, threads: int) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, finish: Finish, threads: int, memory: Arena
+    ) -> None:
         halves = 2 if finish is Finish.GATED else 1
         self._width, self._depth = len(weight) // halves, weight.shape[1]
         self._finish, self._threads = int(finish), threads
-        self._weights = _panels(weight.contiguous().view(torch.float32), halves)
+        self._weights = _panels(weight.contiguous().view(torch.float32), halves, memory)
         bias = torch.zeros(len(weight)) if bias is None else bias.float()
-        self._bias = _panels(bias[:, None], halves)
+        self._bias = _panels(bias[:, None], halves, memory)
 
     def __call__(self, inputs: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
         shape, finish = (len(inputs), self._width), self._finish
@@ -45,41 +50,28 @@ class CpuLinear:
         if residual is not None:
             result = wide = residual
         elif finish == Finish.FLOAT32:
-            result = wide = np.empty(shape, np.float32)
+            result = wide = rows_of(shape, np.float32)
         else:
-            result = narrow = np.empty(shape, inputs.dtype)
+            result = narrow = rows_of(shape, inputs.dtype)
         if (inputs.shape[1], result.shape) != (self._depth, shape):  # The kernel checks no bounds.
             raise ValueError(f"a layer of {self._depth} inputs got {inputs.shape}")
         arrays = inputs, self._weights, self._bias, narrow, wide, np.zeros(1, np.int64)
-        _linear(*arrays, self._width, finish, self._threads)
+        _linear(self._threads, *arrays, self._width, finish, self._threads)
         return result
 
 
-def _panels(words: Tensor, halves: int) -> np.ndarray:
+def _panels(words: Tensor, halves: int, memory: Arena) -> np.ndarray:
     """From (outputs, depth) to (panels, depth, WIDTH). The halves' panels alternate."""
     words = words.detach().unflatten(0, (halves, -1))
     if spare := -words.shape[1] % WIDTH:
         words = torch.nn.functional.pad(words, (0, 0, 0, spare))
     panels = words.unflatten(1, (-1, WIDTH)).permute(1, 0, 3, 2)
-    packed: Tensor = panels.clone(memory_format=torch.contiguous_format).flatten(0, 1)
-    return packed.numpy()
+    return memory.take(panels.shape, torch.float32).copy_(panels).flatten(0, 1).numpy()
 
 
 @kernel
-def _linear(
-    inputs: np.ndarray,
-    weights: np.ndarray,
-    bias: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
-    counter: np.ndarray,
-    width: int,
-    finish: int,
-    threads: int,
-) -> None:
-    """The result goes to `wide`, which is float32, or to `narrow` if that is empty."""
-    for _ in numba.prange(threads):
-        _work(inputs, weights, bias, narrow, wide, counter, width, finish, threads)
+def _linear(threads: int, *arguments: Any) -> None:
+    on_threads(_work, threads, arguments)
 
 
 @body
@@ -94,6 +86,7 @@ def _work(
     finish: int,
     threads: int,
 ) -> None:
+    """The result goes to `wide`, which is float32, or to `narrow` if that is empty."""
     rows, columns = inputs.shape
     left = at(inputs, 0)
     depth, halves = columns // per_word(left), 2 if finish == _GATED else 1
@@ -101,7 +94,7 @@ def _work(
     block_rows = -(-rows // (row_blocks * ROWS)) * ROWS
     # With more shares than threads, one that is held up delays the others little. But each share
     # starts with a wait for memory, which a few rows' work doesn't hide.
-    panels, shares = len(weights) // halves, threads * (1 if rows <= 2 * ROWS else 4)
+    panels, shares = len(weights) // halves, threads * (1 if rows <= 2 * ROWS else 6)
     starts, sums = scratch(np.int64, ROWS), scratch(np.float32, _TWO_BLOCKS)
     while True:
         task = claim(at(counter, 0))
@@ -116,14 +109,24 @@ def _work(
             for top in range(first, last, ROWS):
                 for row in range(ROWS):
                     starts[row] = min(top + row, last - 1) * columns
+                    place = (top + row) * width + panel * WIDTH
+                    if wide.size:
+                        prefetch(at(wide, place), 0)
+                        prefetch(at(wide, place), 2 * WIDTH)
+                    else:
+                        prefetch(at(narrow, place), 0)
                 fetched = (top - first) // ROWS * depth * pace // 4
                 for half in range(halves):
                     right = at(weights, (panel * halves + half) * depth * WIDTH)
                     ahead = at(right, halves * depth * WIDTH + fetched)
-                    multiply(left, starts, 1, right, depth, at(sums, half * BLOCK), ahead, pace)
+                    own = at(sums, half * BLOCK)
+                    if last - top <= _FEW_ROWS:
+                        _multiply_few(left, starts, right, depth, own, ahead, pace)
+                    else:
+                        _multiply_all(left, starts, right, depth, own, ahead, pace)
                 for row in range(min(ROWS, last - top)):
                     place = (top + row) * width + panel * WIDTH
-                    value = _activated(at(sums, row * WIDTH), offsets, finish)
+                    value = _activated(at(sums, row * WIDTH), offsets, finish, per_word(left) == 2)
                     if finish == _ADDED:
                         value = value + load(at(wide, 0), place, count)
                     if wide.size:
@@ -132,10 +135,36 @@ def _work(
                         store(at(narrow, 0), place, count, value)
 
 
+@body
+def _multiply_all(
+    left: Pointer,
+    starts: Pointer,
+    right: Pointer,
+    depth: int,
+    sums: Pointer,
+    ahead: Pointer,
+    pace: int,
+) -> None:
+    multiply(left, starts, 1, right, depth, sums, ahead, pace, ROWS, WIDTH)
+
+
+@body
+def _multiply_few(
+    left: Pointer,
+    starts: Pointer,
+    right: Pointer,
+    depth: int,
+    sums: Pointer,
+    ahead: Pointer,
+    pace: int,
+) -> None:
+    multiply(left, starts, 1, right, depth, sums, ahead, pace, _FEW_ROWS, WIDTH)
+
+
 @part
-def _activated(sums: Pointer, bias: Pointer, finish: int) -> Strip:
+def _activated(sums: Pointer, bias: Pointer, finish: int, is_rough: bool) -> Strip:
     value = load(sums, 0, WIDTH) + load(bias, 0, WIDTH)
     if finish == _GATED:
         other = load(sums, BLOCK, WIDTH) + load(bias, WIDTH, WIDTH)
         return value * other / (splat(1) + exp(splat(0) - value))
-    return gelu(value) if finish == _GELU else value
+    return gelu(value, is_rough) if finish == _GELU else value

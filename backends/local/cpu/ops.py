@@ -1,12 +1,14 @@
 """The kernels behind `Ops`. Their arrays are numpy's, which cost less to make than tensors."""
 
-import numba
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from backends.local.cpu import attention, rowwise
 from backends.local.cpu.linear import CpuLinear
+from backends.local.cpu.memory import Arena, reserve, rows_of
 from backends.local.cpu.simd import WIDTH
 from backends.local.ops import AttentionOptions, Finish, Plan, Rotation
 
@@ -18,7 +20,11 @@ class CpuOps:
         # No kernel takes float16.
         self.dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
         self._element = np.uint16 if dtype == torch.bfloat16 else np.float32
-        self._threads = _share_threads()
+        self._threads = torch.get_num_threads()
+        self._weights = Arena()
+
+    def reserve(self, shape: Sequence[int]) -> Tensor:
+        return reserve(shape, self.dtype)
 
     def array(self, tensor: Tensor) -> np.ndarray:
         is_half = tensor.dtype == torch.bfloat16
@@ -46,17 +52,19 @@ class CpuOps:
         size, value_size = keys.shape[2], values.shape[2]
         if size % 2 or max(size, value_size) > attention.LARGEST_HEAD:
             raise ValueError(f"no kernel takes attention heads of size {size}")
-        result = np.empty((*queries.shape[:2], value_size), queries.dtype)
+        result = rows_of((*queries.shape[:2], value_size), queries.dtype)
         arrays = queries, keys, values, plan.slots, plan.tiles, result, np.zeros(1, np.int64)
         scale, softcap = float(options.scale), float(options.softcap or 0)
-        attention.attend(*arrays, *plan.reach(options), scale, softcap, self._threads)
+        attention.attend(self._threads, *arrays, *plan.reach(options), scale, softcap)
         return result
 
     def wide(self, tensor: Tensor) -> np.ndarray:
-        return self.array(tensor.to(torch.float32, copy=True))
+        result = rows_of(tensor.shape, np.float32)
+        torch.from_numpy(result).copy_(tensor.detach())
+        return result
 
     def linear(self, weight: Tensor, bias: Tensor | None, finish: Finish) -> CpuLinear:
-        return CpuLinear(weight.to(self.dtype), bias, finish, self._threads)
+        return CpuLinear(weight.to(self.dtype), bias, finish, self._threads, self._weights)
 
     def rms_norm(self, residual: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
         return self.layer_norm(residual, weight, _NOTHING, epsilon)
@@ -65,8 +73,9 @@ class CpuOps:
         self, residual: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float
     ) -> np.ndarray:
         """It changes the residual stream too."""
-        result = np.empty(residual.shape, self._element)
-        rowwise.normalise(residual, weight, bias, epsilon, result)
+        result = rows_of(residual.shape, self._element)
+        arrays = residual, weight, bias, result, np.zeros(1, np.int64)
+        rowwise.normalise(rowwise.threads_for(len(result), self._threads), *arrays, epsilon)
         return result
 
     def rotate(
@@ -77,16 +86,8 @@ class CpuOps:
         cache: tuple[np.ndarray, np.ndarray],
         writes: np.ndarray,
     ) -> np.ndarray:
-        queries = np.empty((len(projected), rotation.heads, angles.shape[1]), projected.dtype)
+        queries = rows_of((len(projected), rotation.heads, angles.shape[1]), projected.dtype)
         scales = _NOTHING if rotation.scales is None else rotation.scales.ravel()
-        rowwise.rotate(projected, angles, scales, rotation.epsilon, queries, *cache, writes)
+        arrays = projected, angles, scales, queries, *cache, writes, np.zeros(1, np.int64)
+        rowwise.rotate(rowwise.threads_for(len(queries), self._threads), *arrays, rotation.epsilon)
         return queries
-
-
-def _share_threads() -> int:
-    """Gives numba torch's thread count. They use one OpenMP team, which is costly to resize."""
-    count = torch.get_num_threads()
-    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(count)
-    return int(numba.get_num_threads())

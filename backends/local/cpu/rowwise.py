@@ -1,34 +1,58 @@
 """What is done to each row between the matrix products."""
 
 import math
+from typing import Any
 
-import numba
 import numpy as np
 
-from backends.local.cpu.blocks import Pointer, body, kernel, part
-from backends.local.cpu.simd import WIDTH, at, fma, lane_sum, load, splat, store
+from backends.local.cpu.blocks import Pointer
+from backends.local.cpu.compiling import body, kernel, on_threads, part
+from backends.local.cpu.simd import WIDTH, at, claim, fma, lane_sum, load, splat, store
+
+_ROWS_A_TASK = 16
+
+
+def threads_for(rows: int, threads: int) -> int:
+    """All or one: a team of any other size would have to be made anew."""
+    return threads if rows > _ROWS_A_TASK else 1
 
 
 @kernel
-def normalise(
-    states: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, result: np.ndarray
-) -> None:
-    """With an empty bias, RMSNorm. With one, BERT's LayerNorm, which also replaces the states."""
-    for row in numba.prange(len(states)):
-        _normalise(states, weight, bias, epsilon, result, numba.int64(row))
+def normalise(threads: int, *arguments: Any) -> None:
+    on_threads(_normalise_rows, threads, arguments)
+
+
+@kernel
+def rotate(threads: int, *arguments: Any) -> None:
+    on_threads(_rotate_rows, threads, arguments)
+
+
+@part
+def _next_rows(counter: np.ndarray, rows: int) -> range:
+    first = claim(at(counter, 0)) * _ROWS_A_TASK
+    return range(first, min(rows, first + _ROWS_A_TASK))
 
 
 @body
-def _normalise(
+def _normalise_rows(
     states: np.ndarray,
     weight: np.ndarray,
     bias: np.ndarray,
-    epsilon: float,
     result: np.ndarray,
-    row: int,
+    counter: np.ndarray,
+    epsilon: float,
 ) -> None:
+    """With an empty bias, RMSNorm. With one, BERT's LayerNorm, which also replaces the states."""
     size = states.shape[1]
-    own = at(states, row * size)
+    for _ in range(0, len(states), _ROWS_A_TASK):
+        for row in _next_rows(counter, len(states)):
+            _normalise(at(states, row * size), size, weight, bias, epsilon, at(result, row * size))
+
+
+@part
+def _normalise(
+    own: Pointer, size: int, weight: np.ndarray, bias: np.ndarray, epsilon: float, result: Pointer
+) -> None:
     if bias.size:
         total = splat(0)
         for index in range(0, size, WIDTH):
@@ -43,7 +67,7 @@ def _normalise(
         if bias.size:
             value = value + load(at(bias, 0), index, left)
             store(own, index, left, value)
-        store(at(result, row * size), index, left, value)
+        store(result, index, left, value)
 
 
 @part
@@ -55,54 +79,51 @@ def _inverse_rms(values: Pointer, size: int, epsilon: float) -> float:
     return 1 / math.sqrt(lane_sum(total) / size + epsilon)
 
 
-@kernel
-def rotate(
-    projected: np.ndarray,
-    angles: np.ndarray,
-    scales: np.ndarray,
-    epsilon: float,
-    queries: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    writes: np.ndarray,
-) -> None:
-    for row in numba.prange(len(projected)):
-        _rotate(projected, angles, scales, epsilon, queries, keys, values, writes, numba.int64(row))
-
-
 @body
-def _rotate(
+def _rotate_rows(
     projected: np.ndarray,
     angles: np.ndarray,
     scales: np.ndarray,
-    epsilon: float,
     queries: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     writes: np.ndarray,
-    row: int,
+    counter: np.ndarray,
+    epsilon: float,
 ) -> None:
     heads, key_heads, size = queries.shape[1], keys.shape[1], keys.shape[2]
-    own, angle, half = at(projected, row * projected.shape[1]), at(angles, row * size), size // 2
-    slot = at(writes, 0)[row] * key_heads * size
-    for head in range(heads + key_heads):
-        source, is_key = at(own, head * size), head >= heads
-        target = (
-            at(keys, slot + (head - heads) * size)
-            if is_key
-            else at(queries, (row * heads + head) * size)
-        )
-        factor = splat(_inverse_rms(source, size, epsilon) if scales.size else 1.0)
-        for index in range(0, half, WIDTH):
-            left = half - index
-            one, other = load(source, index, left), load(source, half + index, left)
-            if scales.size:
-                scale = at(scales, is_key * size + index)
-                one = one * factor * load(scale, 0, left)
-                other = other * factor * load(scale, half, left)
-            cosine, sine = load(angle, index, left), load(angle, half + index, left)
-            store(target, index, left, one * cosine - other * sine)
-            store(target, half + index, left, other * cosine + one * sine)
-    for index in range(0, key_heads * size, WIDTH):
-        left = key_heads * size - index
-        store(at(values, slot), index, left, load(own, (heads + key_heads) * size + index, left))
+    for _ in range(0, len(projected), _ROWS_A_TASK):
+        for row in _next_rows(counter, len(projected)):
+            own, angle = at(projected, row * projected.shape[1]), at(angles, row * size)
+            slot = at(writes, 0)[row] * key_heads * size
+            for head in range(heads + key_heads):
+                target, scale = at(queries, (row * heads + head) * size), at(scales, 0)
+                if head >= heads:
+                    target, scale = at(keys, slot + (head - heads) * size), at(scales, size)
+                _rotate(at(own, head * size), size, angle, scale, scales.size > 0, epsilon, target)
+            for index in range(0, key_heads * size, WIDTH):
+                left = key_heads * size - index
+                value = load(own, (heads + key_heads) * size + index, left)
+                store(at(values, slot), index, left, value)
+
+
+@part
+def _rotate(
+    head: Pointer,
+    size: int,
+    angles: Pointer,
+    scale: Pointer,
+    is_normalised: bool,
+    epsilon: float,
+    target: Pointer,
+) -> None:
+    half, factor = size // 2, splat(_inverse_rms(head, size, epsilon) if is_normalised else 1.0)
+    for index in range(0, half, WIDTH):
+        left = half - index
+        one, other = load(head, index, left), load(head, half + index, left)
+        if is_normalised:
+            one = one * factor * load(scale, index, left)
+            other = other * factor * load(scale, half + index, left)
+        cosine, sine = load(angles, index, left), load(angles, half + index, left)
+        store(target, index, left, one * cosine - other * sine)
+        store(target, half + index, left, other * cosine + one * sine)

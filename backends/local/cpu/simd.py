@@ -141,12 +141,10 @@ def as_words(builder: Any, like: Any, first: Any, second: Any) -> Any:
     return builder.bitcast(pairs, _FLOATS)
 
 
-@_instruction(STRIP, None, STRIP)
-def rounded(builder: Any, like: Any, strip: Any) -> Any:
-    """To the values that `like` can hold."""
-    if not _is_half(like):
-        return strip
-    return _upper_halves(builder, _rounded(builder, strip))
+@_instruction(STRIP, STRIP)
+def rounded(builder: Any, strip: Any) -> Any:
+    """To the nearest bfloat16, with ties away from zero."""
+    return _upper_halves(builder, builder.add(builder.bitcast(strip, _INTS), _each(0x8000)))
 
 
 @_instruction(STRIP, STRIP, None, types.intp, STRIP)

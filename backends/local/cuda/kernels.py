@@ -56,7 +56,7 @@ def attend(
         rows = (tl.load(path + key, key < high, other=0) * key_heads + head)[:, None]
         some_keys = tl.load(keys + rows * size + columns, exists & (columns < size), other=0.0)
         scores = tl.dot(own, tl.trans(some_keys), input_precision="ieee") * scale
-        if softcap:
+        if softcap > 0:
             scores = softcap - 2 * softcap / (tl.exp(scores * (2 / softcap)) + 1)
         distance = position[:, None] - key
         is_seen = (key < high) & (distance <= behind) & (distance >= -ahead)

@@ -1,5 +1,6 @@
 """The kernels behind `Ops`. Its arrays are tensors, and nothing here waits for the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +45,9 @@ class _Linear:
 class CudaOps:
     device: torch.device
     dtype: torch.dtype
+
+    def reserve(self, shape: Sequence[int]) -> Tensor:
+        return torch.empty(shape, device=self.device, dtype=self.dtype)
 
     def array(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous()

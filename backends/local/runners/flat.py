@@ -23,7 +23,7 @@ class FlatRunner:
         set_text_attention(model, FLAT_ATTENTION)
         self.capacity = capacity
         self._model, self._ops, self._device = model, ops, model.device
-        self._cache = [layer.allocate(capacity, self._device, ops.dtype) for layer in layers]
+        self._cache = [layer.allocate(capacity, ops) for layer in layers]
 
     def can_resume(self, slot: int) -> bool:
         return True

@@ -17,7 +17,7 @@ class FusedRunner:
         self.capacity = capacity
         self.decoder = decoder
         ops = decoder.ops
-        caches = (shape.allocate(capacity, decoder.device, ops.dtype) for shape in decoder.shapes)
+        caches = (shape.allocate(capacity, ops) for shape in decoder.shapes)
         self._logits = partial(
             decoder.logits, caches=[(ops.array(keys), ops.array(values)) for keys, values in caches]
         )

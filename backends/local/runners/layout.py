@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from backends.local.ops import Ops
 from backends.local.sequences import Batch
 
 
@@ -16,19 +16,14 @@ class LayerShape:
     value_size: int
     window: int | None
 
-    def allocate(
-        self, capacity: int, device: torch.device, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        """Its keys and its values. On a CPU, pages cost memory only when first written.
+    def allocate(self, capacity: int, ops: Ops) -> tuple[Tensor, Tensor]:
+        """Its keys and its values.
 
         The extra slot takes the writes of rows that are cached already, so a slot never changes
         once it is filled.
         """
-        keys, values = (
-            torch.empty(capacity + 1, self.key_heads, size, device=device, dtype=dtype)
-            for size in (self.key_size, self.value_size)
-        )
-        return keys, values
+        shape = capacity + 1, self.key_heads
+        return ops.reserve([*shape, self.key_size]), ops.reserve([*shape, self.value_size])
 
 
 @dataclass(frozen=True)
