@@ -8,8 +8,8 @@ import math
 from collections.abc import Sequence
 
 # By how many tokens must match, the hits and misses that a reply starts with.
-_PRIORS = {8: (3.0, 1.0), 4: (1.5, 1.5), 2: (1.0, 2.0)}
-_FORGETTING = 0.95
+_PRIORS = {8: (3.0, 1.0), 4: (1.5, 1.5), 2: (1.0, 2.0), 1: (1.0, 6.0)}
+_FORGETTING = 0.97
 _LONGEST = 15
 
 

@@ -1,6 +1,7 @@
 """One step of continuous batching: plan, run the model, then sample or score."""
 
 import logging
+import math
 from collections.abc import Iterator
 
 import torch
@@ -151,16 +152,18 @@ def _choose(
 ) -> dict[Decoding, int]:
     """It waits for the device once: the check of the logits comes back with the tokens."""
     # A copy: jobs with the same tokens share a row, and log-probabilities need it raw.
-    restricted = logits[on_device([*jobs.values()], logits.device, torch.long)].float()
+    restricted = logits.index_select(
+        0, on_device([*jobs.values()], logits.device, torch.long)
+    ).float()
     for job, row in zip(jobs, restricted, strict=True):
         job.restrict(row)
     tokens = pick(restricted, [job.sampler for job in jobs], may_wait=logits.is_cpu)
     if is_checked:
-        tokens = torch.cat([tokens, logits.amax(-1).isfinite().all()[None]])
+        tokens = torch.cat([tokens, logits.amax(-1).double()])
     numbers = tokens.tolist()
-    if is_checked and not numbers.pop():
+    if not all(map(math.isfinite, numbers)):
         raise FloatingPointError("the logits are not finite")
-    return dict(zip(jobs, numbers, strict=True))
+    return dict(zip(jobs, map(int, numbers), strict=False))
 
 
 def _describe(token: int, logits: Tensor, alternatives: int | None) -> Token:

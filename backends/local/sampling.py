@@ -90,15 +90,10 @@ def _best(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
     return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
-def _columns(samplers: Sequence[Sampler], device: torch.device) -> list[Tensor]:
-    """Temperature, top_p and min_p, each shaped (rows, 1)."""
-    rows = [(s.settings.temperature, s.settings.top_p, s.settings.min_p) for s in samplers]
-    return list(on_device(rows, device, torch.float32).split(1, 1))
-
-
 def _draw_from_sorted(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
     device, size = logits.device, logits.shape[-1]
-    temperature, top_p, min_p = _columns(samplers, device)
+    settings = [(s.settings.temperature, s.settings.top_p, s.settings.min_p) for s in samplers]
+    temperature, top_p, min_p = on_device(settings, device, torch.float32).split(1, 1)
     counts = [min(size, sampler.settings.top_k or size) for sampler in samplers]
     best, ids = logits.topk(max(counts))
     is_beyond = torch.arange(max(counts), device=device) >= on_device(counts, device)[:, None]
@@ -115,8 +110,8 @@ def _draw_from_sorted(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
 
 def _draw_by_rejection(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
     """For a CPU, where sorting the vocabulary would take as long as the forward pass."""
-    temperature = _columns(samplers, logits.device)[0]
-    weights = (logits / temperature).softmax(-1).numpy()
+    temperatures = torch.tensor([[sampler.settings.temperature] for sampler in samplers])
+    weights = (logits / temperatures).softmax(-1).numpy()
     return torch.tensor(list(map(_draw_one, weights, samplers)))
 
 

@@ -24,23 +24,25 @@ class Target(Client):
         engine = model.get("owned_by", "")
         make_body = workload.prepare(engine)
 
-        async def ask() -> int:
+        async def ask(body: Json) -> int:
             if workload.route == "systemone" and engine != "logitgate":
-                return await self._decide_by_letters(model["id"], engine)
-            body = {"model": model["id"], **make_body()}
+                return await self._decide_by_letters(body, engine)
             return workload.count(await self._reply(workload.route, body))
 
-        async def client(requests: int) -> int:
-            return sum([await ask() for _ in range(requests)])
+        async def client(bodies: list[Json]) -> int:
+            return sum([await ask(body) for body in bodies])
 
-        async def run(requests_each: int) -> int:
-            return sum(await asyncio.gather(*map(client, [requests_each] * workload.clients)))
+        async def run(requests_each: int) -> float:
+            shares: list[list[Json]] = [
+                [{"model": model["id"], **make_body()} for _ in range(requests_each)]
+                for _ in range(workload.clients)
+            ]
+            start = time.perf_counter()
+            return sum(await asyncio.gather(*map(client, shares))) / (time.perf_counter() - start)
 
         if warms_up or workload.shares_prompt:
             await run(1)
-        start = time.perf_counter()
-        units = await run(workload.requests_each)
-        return units / (time.perf_counter() - start)
+        return await run(workload.requests_each)
 
     async def _reply(self, route: str, body: Json) -> Json:
         """Of a stream, its last event, which has the usage."""
@@ -50,16 +52,21 @@ class Target(Client):
         events = (await self.send("POST", f"/v1/{route}", body)).text.split("data: ")
         return dict(json.loads(events[-2]))
 
-    async def _decide_by_letters(self, model: str, engine: str) -> int:
+    async def _decide_by_letters(self, decision: Json, engine: str) -> int:
         """The first chat fills the server's cache with the state."""
 
         async def ask(messages: list[dict[str, str]]) -> None:
-            body = {"model": model, "messages": messages, "max_tokens": 1, "temperature": 0}
+            body = {
+                "model": decision["model"],
+                "messages": messages,
+                "max_tokens": 1,
+                "temperature": 0,
+            }
             await self.call(
                 "POST", "chat/completions", body | {"logprobs": True, "top_logprobs": 5}
             )
 
-        first, *others = chats = letter_chats()
+        first, *others = chats = letter_chats(decision["state"])
         await ask(first)
         if engine == "llamacpp":  # Each of its slots would compute the state again.
             for messages in others:

@@ -120,9 +120,8 @@ def decision_state() -> str:
     return sentences(51)
 
 
-def letter_chats() -> list[list[dict[str, str]]]:
+def letter_chats(state: str) -> list[list[dict[str, str]]]:
     """A decision as a server with no such route takes it: one chat for each question."""
-    state = decision_state()
     texts = (
         "\n".join([state, "", text, *map("{}. {}".format, "ABCD", options), "Reply with a letter."])
         for text, options in QUESTIONS

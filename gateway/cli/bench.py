@@ -131,7 +131,8 @@ def _compare_with_stock(source: str, rounds: int, results: Results) -> None:
         return tokens / model.seconds(workloads.story_messages(), tokens, workloads.CHAT_SAMPLING)
 
     def decide() -> float:
-        return 1 / fmean(model.seconds(messages, 1, {}) for messages in workloads.letter_chats())
+        chats = workloads.letter_chats(workloads.decision_state())
+        return 1 / fmean(model.seconds(messages, 1, {}) for messages in chats)
 
     for rate, names in ((generate, ("chat1", "chat16")), (decide, ("decide",))):
         ours = {name: results.medians(name).get(results.servers[0]) for name in names}

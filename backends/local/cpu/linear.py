@@ -28,6 +28,7 @@ from backends.local.ops import Finish
 # A block of input rows stays in the second-level cache while the weights stream past it.
 _INPUT_BYTES = 192 * 2**10
 _FEW_ROWS = 3
+_NEAR_WORDS = 1024
 _TWO_BLOCKS = 2 * BLOCK
 _GATED, _GELU, _ADDED = int(Finish.GATED), int(Finish.GELU), int(Finish.ADDED)
 _UNUSED = np.empty((0, 0), np.float32)
@@ -115,10 +116,12 @@ def _work(
                         prefetch(at(wide, place), 2 * WIDTH)
                     else:
                         prefetch(at(narrow, place), 0)
-                fetched = (top - first) // ROWS * depth * pace // 4
+                distance = halves * depth * WIDTH + (top - first) // ROWS * depth * pace // 4
+                if rows <= ROWS:  # Bound by memory, it can't afford to fetch another's share.
+                    distance = _NEAR_WORDS
                 for half in range(halves):
                     right = at(weights, (panel * halves + half) * depth * WIDTH)
-                    ahead = at(right, halves * depth * WIDTH + fetched)
+                    ahead = at(right, distance)
                     own = at(sums, half * BLOCK)
                     if last - top <= _FEW_ROWS:
                         _multiply_few(left, starts, right, depth, own, ahead, pace)
