@@ -144,9 +144,10 @@ def measure(shape: str, device: torch.device, dtype: torch.dtype, tokens: int) -
         with parity.attempt(f"transformers' {name} failed"):
             for clients in CLIENTS:
                 theirs = rate(partial(run, stock), clients, tokens)
+                # Its manager is sized for the first batch that it sees.
+                stock.destroy_cached_continuous_batching_manager()
                 ratio = ours[clients] / theirs
                 print(f"{clients:2} clients, {name}: {theirs:,.0f} tokens/s; ours is {ratio:.2f}x")
-    stock.destroy_cached_continuous_batching_manager()
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ import jsonschema_rs
 
 from gateway.constraints.ebnf import UnenforceableError
 from gateway.constraints.string_formats import STRING_FORMATS
+from schemas.errors import first_line
 
 _DEFINITIONS = "urn:definitions"
 _COPIED = frozenset(
@@ -58,9 +59,12 @@ class Document:
         self._references: dict[str, str] = {}
         try:
             self.root = self.target(self._reference("#", Schema({}, "#")))
-        except (AttributeError, TypeError) as error:
+            for target in self._targets.values():
+                jsonschema_rs.meta.validate(target)
+        except (AttributeError, LookupError, TypeError, jsonschema_rs.ValidationError) as error:
             # A validator checks only its own draft's keywords, and no place that only `$ref` finds.
-            raise UnenforceableError(f"a keyword has a value of the wrong type: {error}") from error
+            cause = first_line(error)[:300]
+            raise UnenforceableError(f"a keyword has a value of the wrong type: {cause}") from error
         names = {reference.rpartition("/")[2]: each for reference, each in self._targets.items()}
         self._registry = jsonschema_rs.Registry([(_DEFINITIONS, {"$defs": names})])
 
@@ -190,7 +194,7 @@ class Document:
         for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
             for name, needs in source.get(keyword, {}).items():
                 if isinstance(needs, list):
-                    present = clause(keyword, required=[name, *needs])
+                    present = clause(keyword, required=[*dict.fromkeys([name, *needs])])
                 else:
                     consequence = self._child(source, schema, keyword, name)
                     present = clause(keyword, required=[name], allOf=[consequence])

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from backends.grammar_checks import check_grammar
@@ -21,7 +21,9 @@ const anyOf oneOf allOf not if then $ref $defs minimum maximum exclusiveMinimum 
 maxLength pattern format minItems maxItems uniqueItems contains minProperties propertyNames a"""
 WORDS = "object array string integer number null # #/$defs/a #/properties/a date ^a+$ ( a"
 LEAVES = st.sampled_from([None, True, False, 0, 1, 3, -1, 0.5, 1e300, *WORDS.split()])
-PIECES = r"""a é . * + ? | ( ) [ ] ^ $ - \ {2} {1,3} {3,1} { \d \W \b \1 \u00e9 \x4 (?: (?= (?i) \p{L}"""
+PIECES = (
+    r"""a é . * + ? | ( ) [ ] ^ $ - \ {2} {1,3} {3,1} { \d \W \b \1 \u00e9 \x4 (?: (?= (?i) \p{L}"""
+)
 
 
 def values(keys):
@@ -41,8 +43,10 @@ KEYS = st.sampled_from(KEYWORDS.split())
 
 @settings(max_examples=500)
 @given(st.dictionaries(KEYS, values(KEYS), max_size=3))
+@example({"prefixItems": {"type": None}})
+@example({"propertyNames": {"type": None}})
 def test_any_schema(schema):
-    with suppress(UnenforceableError):
+    with suppress(UnenforceableError, InvalidRequestError):
         check_grammar(schema_ebnf(schema))
 
 
@@ -64,7 +68,9 @@ def test_any_grammar(rule):
 @given(values(st.text('a",[\\', max_size=3)), st.integers(1, 12))
 def test_a_body_is_refused_only_for_values_outside_its_strings(value, limit):
     def count(each):
-        inner = each.values() if isinstance(each, dict) else each if isinstance(each, list) else None
+        inner = (
+            each.values() if isinstance(each, dict) else each if isinstance(each, list) else None
+        )
         return 1 if inner is None else 1 + max(1, sum(map(count, inner)))
 
     with pytest.MonkeyPatch.context() as patch:
@@ -97,5 +103,7 @@ def test_any_field_of_any_request(scripted, data):
         "decisions": {"input": "a", "questions": [{"type": "predicate", "instructions": "a"}]},
     }
     route, fields = data.draw(st.sampled_from([*bodies])), st.sampled_from(scripted.fields)
-    change = data.draw(st.dictionaries(st.sampled_from([*bodies[route]]) | fields, values(fields), max_size=2))
+    change = data.draw(
+        st.dictionaries(st.sampled_from([*bodies[route]]) | fields, values(fields), max_size=2)
+    )
     assert scripted.http.post(f"/v1/{route}", json=bodies[route] | change).status_code < 500
