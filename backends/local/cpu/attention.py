@@ -67,13 +67,9 @@ def _work(
     scale: float,
     softcap: float,
 ) -> None:
-    heads, key_heads, size, value_size = (
-        queries.shape[1],
-        keys.shape[1],
-        keys.shape[2],
-        values.shape[2],
-    )
-    group = heads // key_heads
+    """Takes one tile on one key head after another. `cut_tiles` says what a tile holds."""
+    heads, key_heads, size = queries.shape[1], keys.shape[1], keys.shape[2]
+    group, value_size = heads // key_heads, values.shape[2]
     places, lanes = scratch(np.int64, WIDTH), scratch(np.float32, _LANE_FIELDS)
     turned, mixed = scratch(np.float32, _HEAD_STRIPS), scratch(np.float32, _HEAD_STRIPS)
     scores = scratch(np.float32, _KEY_STRIPS)
@@ -82,11 +78,12 @@ def _work(
         if task >= key_heads * len(tiles):
             return
         head, tile = task // len(tiles), at(tiles, task % len(tiles) * tiles.shape[1])
-        count, path, row, member = tile[1], at(slots, tile[2]), tile[0] // group, tile[0] % group
+        row, member, count = tile[0] // group, tile[0] % group, tile[1]
+        path, path_length, shift = at(slots, tile[2]), tile[3], tile[4]
         for lane in range(WIDTH):
             places[lane] = row * heads + head * group + member
-            lanes[_FIRST + lane] = max(0, row + tile[4] - behind)
-            lanes[_LAST + lane] = min(tile[3] - 1, row + tile[4] + ahead)
+            lanes[_FIRST + lane] = max(0, row + shift - behind)
+            lanes[_LAST + lane] = min(path_length - 1, row + shift + ahead)
             lanes[_PEAK + lane], lanes[_TOTAL + lane] = -1e30, 0
             if lane + 1 < count:  # Spare lanes repeat the last query.
                 row, member = (row + 1, 0) if member + 1 == group else (row, member + 1)
