@@ -5,7 +5,7 @@ import re
 from gateway.cli.main import main
 from tests.support.models import MINILM, SMOLLM
 from tests.support.relayed import MockOpenAi
-from tests.support.servers import user
+from tests.support.servers import contents, user
 from tests.support.upstreams import gateway
 
 
@@ -14,14 +14,17 @@ def test_the_counters_agree_with_the_replies(server):
     names += ("time_to_first_token_seconds_count", "queue_time_seconds_count")
     names += ("time_between_tokens_seconds_count", "jumped_tokens_total")
     before = [server.metric(name, model=SMOLLM) for name in names]
-    usages = [server.chat("Count to ten.", max_tokens=6, temperature=0)["usage"] for _ in "ab"]
+    ask = {"messages": user("Count to ten."), "max_tokens": 6, "temperature": 0}
+    streams = [server.events(**ask, stream_options={"include_usage": True}) for _ in "ab"]
+    usages = [events[-1]["usage"] for events in streams]
+    pieces = sum(bool(text) for events in streams for text in contents(events))
     usages.append(server.chat(guided_choice=["alpha beta gamma", "omega psi chi"])["usage"])
     after = [server.metric(name, model=SMOLLM) for name in names]
     read, cached, written, firsts, queued, gaps, jumped = map(float.__sub__, after, before)
     assert read == sum(each["prompt_tokens"] for each in usages)
     assert cached == sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages) > 0
     assert written == sum(each["completion_tokens"] for each in usages)
-    assert (firsts, queued, gaps) == (3, 3, 10)
+    assert (firsts, queued, gaps) == (3, 3, pieces - 2)
     assert jumped == usages[-1]["completion_tokens"] - 1
     assert server.metric("cache_tokens", state="reusable") > 0
 

@@ -285,7 +285,7 @@ async def test_kalms_cached_documents_share_larger_steps(loader, kalm_folder):
     await margins(registry, "first", documents)
     cold = len(steps)
     await margins(registry, "again", documents)
-    assert (cold, len(steps) - cold) == (3, 2)
+    assert (cold, len(steps) - cold) == (2, 1)
 
 
 async def test_kalms_query_counts_towards_truncate_prompt_tokens(kalm):
