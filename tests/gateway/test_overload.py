@@ -57,6 +57,11 @@ def ask(server, **fields):
     return server.post("chat/completions", **BODY, **fields)
 
 
+def ended(server, outcome, count):
+    """A request's place is freed a few turns of the server's loop after its work has stopped."""
+    return any(server.metric("requests_total", outcome=outcome) == count for _ in range(1000))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_ten_requests_with_room_for_two(tokenizer, stream):
     busy = language_model(tokenizer, Held("queued"))
@@ -73,6 +78,7 @@ def test_ten_requests_with_room_for_two(tokenizer, stream):
         busy.backend.go.set()
         assert [each.result().status_code for each in replies] == [200, 200]
         assert server.metric("refusals_total", model="m", status="429") == 8
+        assert ended(server, "ok", 3)
         assert ask(server, model="m").status_code == 200
 
 
@@ -85,9 +91,9 @@ def test_a_client_that_leaves_gives_up_its_place(tokenizer, stage, stream):
             assert backend.reached.acquire(timeout=WAIT)
             assert ask(server).status_code == 429
         assert backend.left.acquire(timeout=WAIT)
+        assert ended(server, "cancelled", 1)
         backend.go.set()
         assert ask(server).status_code == 200
-        assert server.metric("requests_total", outcome="cancelled") == 1
 
 
 @pytest.mark.parametrize(("stage", "stream"), [("checking", 0), ("writing", 0), ("writing", 1)])
@@ -96,7 +102,7 @@ def test_the_deadline_ends_a_request_and_its_work(tokenizer, stage, stream):
     with serving({"m": language_model(tokenizer, backend)}, request_timeout=1) as server:
         response = ask(server, stream=bool(stream))
         assert backend.left.acquire(timeout=WAIT)
-        assert server.metric("requests_total", outcome="failed") == 1
+        assert ended(server, "failed", 1)
     assert response.status_code == (200 if stream else 504)
     assert "deadline_exceeded" in response.text
 
