@@ -11,16 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from backends.local.ops import Array, AttentionOptions, Finish, Linear, Ops, Plan, Rotation
-from backends.local.packing import leave_checkpoint
+from backends.local.packing import is_stock, leave_checkpoint
 from backends.local.runners.layout import LayerShape
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def is_like_llama(model: PreTrainedModel) -> bool:
-    """By its class, since a remote one may give the same name to other arithmetic."""
-    modules = [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
-    return type(model).__module__ in modules and model.config.hidden_act == "silu"
+    return is_stock(model, _FAMILIES) and model.config.hidden_act == "silu"
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from backends.local.cpu.ops import CpuOps
 from backends.local.ops import AttentionOptions, Finish, Linear, make_plan
+from backends.local.packing import is_stock
 
 _FAMILIES = ("bert", "electra", "roberta", "xlm_roberta")
 
 
 def is_like_bert(model: PreTrainedModel) -> bool:
-    modules = [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
-    return type(model).__module__ in modules and model.config.hidden_act == "gelu"
+    return is_stock(model, _FAMILIES) and model.config.hidden_act == "gelu"
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,12 @@ def pack_linear_layers(model: nn.Module, spare: Sequence[nn.Module] = ()) -> Non
     leave_checkpoint(model)
 
 
+def is_stock(model: nn.Module, families: Sequence[str]) -> bool:
+    """By its class, since a remote one may give the same name to other arithmetic."""
+    modules = [f"transformers.models.{name}.modeling_{name}" for name in families]
+    return type(model).__module__ in modules
+
+
 def leave_checkpoint(model: nn.Module) -> None:
     """What a pass has left points into the mapped file, and would keep all of it in memory."""
     for tensor in (*model.parameters(), *model.buffers()):

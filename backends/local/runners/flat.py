@@ -40,9 +40,8 @@ class FlatRunner:
             logits_to_keep=on_device(layout.reads, self._device),
             attend=attend,
         ).logits
-        if (
-            len(batch.reads) < batch.size
-        ):  # NaN in a row with no logits would spoil the cache unseen.
+        # NaN in a row with no logits would spoil the cache unseen.
+        if len(batch.reads) < batch.size:
             finite(attend.last_values.amax())
         return logits[0, : len(batch.reads)]
 
