@@ -8,11 +8,12 @@ from fnmatch import fnmatchcase
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway.http import pages
 from gateway.http.records import record_of
 from schemas.config import ServerOptions
 from schemas.errors import AuthenticationError, ForbiddenError
 
-OPEN_PATHS = frozenset({"/health", "/docs", "/openapi.json"})
+OPEN_PATHS = frozenset({"/health", "/openapi.json", *pages.FILES})
 
 
 class Guard:

@@ -1,8 +1,9 @@
 """The routes."""
 
 from importlib.metadata import version
+from typing import Annotated, Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Path, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -15,10 +16,13 @@ from gateway.chat.reply import Reply
 from gateway.chat.service import chat, complete
 from gateway.decisions import dialects
 from gateway.embeddings import Embedder
+from gateway.http import pages
 from gateway.http.access import Guard
 from gateway.http.admission import Admission
 from gateway.http.bodies import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
+from gateway.http.description import DescribedApp
 from gateway.http.errors import ErrorBodies, handle_errors
+from gateway.http.examples import MODEL_NAMES
 from gateway.http.journal import ID_HEADERS, Journal
 from gateway.http.json_route import JsonRoute
 from gateway.http.metrics import Metrics
@@ -39,12 +43,20 @@ from schemas.openai_decisions import DecisionReply, DecisionRequest
 from schemas.rerank import Ranking, RerankRequest, TeiResult
 from schemas.systemone import SystemOneReply, SystemOneRequest
 
-_inference = APIRouter(route_class=JsonRoute, responses={"4XX": {"model": ErrorBody}})
-_status = APIRouter()
+_REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}}
+_inference = APIRouter(route_class=JsonRoute, tags=["Inference"], responses=_REFUSALS)
+_status = APIRouter(tags=["Status"], responses=_REFUSALS)
 
 
 def create_app(registry: Registry, options: ServerOptions) -> FastAPI:
-    app = FastAPI(title="logitgate", version=version("logitgate"), redoc_url=None)
+    app = DescribedApp(
+        title="logitgate",
+        summary="A request's constraints are enforced or refused, never ignored.",
+        description="The examples leave out `model`, which is needed only if several models fit.",
+        version=version("logitgate"),
+        docs_url=None,
+        redoc_url=None,
+    )
     max_body_bytes = MAX_BYTES_WITH_IMAGES if registry.takes_images else MAX_BODY_BYTES
     app.state.registry = registry
     app.state.admission = admission = Admission(options, max_body_bytes)
@@ -64,11 +76,14 @@ def create_app(registry: Registry, options: ServerOptions) -> FastAPI:
     app.add_middleware(Journal, admission, metrics)
     app.include_router(_inference)
     app.include_router(_status)
+    app.include_router(pages.router)
     handle_errors(app)
     return app
 
 
-@_inference.post("/v1/chat/completions", response_model=ChatCompletion)
+@_inference.post(
+    "/v1/chat/completions", summary="Chat, whole or streamed", response_model=ChatCompletion
+)
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
     name, model = _registry(request).pick_or_relay(LanguageModel, body.model)
     visit = Visit(request, name)
@@ -79,7 +94,7 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
     return await _respond(await chat(model, visit.private(body)), shape, body, visit)
 
 
-@_inference.post("/v1/completions", response_model=Completion)
+@_inference.post("/v1/completions", summary="Continue a plain prompt", response_model=Completion)
 async def completions(body: CompletionRequest, request: Request) -> Response:
     name, model = _registry(request).pick(LanguageModel, body.model)
     visit = Visit(request, name)
@@ -87,16 +102,22 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
     return await _respond(await complete(model, visit.private(body)), shape, body, visit)
 
 
-@_inference.post("/rerank", response_model=Ranking | list[TeiResult])
-@_inference.post("/v2/rerank", response_model=Ranking)
-@_inference.post("/v1/rerank", response_model=Ranking)
+@_inference.post(
+    "/rerank",
+    summary="Rank documents, for TEI's clients too",
+    response_model=Ranking | list[TeiResult],
+)
+@_inference.post(
+    "/v2/rerank", summary="Rank documents, for Cohere's v2 clients", response_model=Ranking
+)
+@_inference.post("/v1/rerank", summary="Rank documents for a query", response_model=Ranking)
 async def rerank_documents(body: RerankRequest, request: Request) -> Response:
     name, model = _registry(request).pick(Reranker, body.model)
     body = Visit(request, name).private(body)
     return _json(await rerank(model, name, body, with_data=request.url.path.endswith("/v1/rerank")))
 
 
-@_inference.post("/v1/embeddings", response_model=EmbeddingList)
+@_inference.post("/v1/embeddings", summary="Embed texts", response_model=EmbeddingList)
 async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
     name, model = _registry(request).pick_or_relay(Embedder, body.model)
     ticket = Visit(request, name).record.ticket
@@ -105,29 +126,39 @@ async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
     return _json(reply)
 
 
-@_inference.post("/v1/systemone", response_model=SystemOneReply)
+@_inference.post(
+    "/v1/systemone",
+    summary="Answer typed questions, in System One's format",
+    response_model=SystemOneReply,
+)
 async def system_one(body: SystemOneRequest, request: Request) -> Response:
     name, decider = _registry(request).pick_decider(body)
     return _json(await dialects.answer(decider, name, Visit(request, name).private(body)))
 
 
-@_inference.post("/v1/decisions", response_model=DecisionReply)
+@_inference.post(
+    "/v1/decisions",
+    summary="Answer typed questions, in OpenAI's format",
+    response_model=DecisionReply,
+)
 async def decisions(body: DecisionRequest, request: Request) -> Response:
     name, decider = _registry(request).pick_decider(body)
     return _json(await dialects.answer(decider, name, Visit(request, name).private(body)))
 
 
-@_status.get("/v1/models")
+@_status.get("/v1/models", summary="List the models, with their kinds")
 async def list_models(request: Request) -> ModelList:
     return _registry(request).listing()
 
 
-@_status.get("/v1/models/{name:path}")
-async def describe_model(name: str, request: Request) -> ModelCard:
+@_status.get("/v1/models/{name:path}", summary="Describe one model")
+async def describe_model(
+    name: Annotated[str, Path(openapi_examples=MODEL_NAMES)], request: Request
+) -> ModelCard:
     return _registry(request).card(name)
 
 
-@_status.get("/health")
+@_status.get("/health", summary="Check that every model's backend is up")
 async def health(request: Request) -> dict[str, str]:
     for name, model in _registry(request).models.items():
         if not await model.backend.is_healthy():
@@ -135,7 +166,7 @@ async def health(request: Request) -> dict[str, str]:
     return {"status": "ok"}
 
 
-@_status.get("/metrics", response_class=PlainTextResponse)
+@_status.get("/metrics", summary="Read the Prometheus metrics", response_class=PlainTextResponse)
 async def prometheus_metrics(request: Request) -> Response:
     text = generate_latest(request.app.state.metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from backends.tickets import CURRENT
+from gateway.http import pages
 from gateway.http.admission import Admission
 from gateway.http.metrics import Metrics
 from gateway.http.records import CLIENT_LEFT, Record
@@ -16,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 ID_HEADERS = ("x-request-id", "x-typesafe-request-id")
 _CALLERS_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_POLLED = ("/health", "/metrics")
+# What is polled, or fetched by the dozen, would drown the requests that matter.
+_QUIET = frozenset({"/health", "/metrics", *pages.FILES})
 
 
 class Journal:
@@ -48,7 +50,7 @@ class Journal:
             self._admission.release(record)
             # The route's pattern, since a path is the user's text.
             route = getattr(scope.get("route"), "path", "")
-            if record.outcome != "ok" or route not in _POLLED:
+            if record.outcome != "ok" or route not in _QUIET:
                 self._metrics.finish(record, route)
                 _log(record, route)
 

@@ -88,7 +88,8 @@ def serve(registry: Registry, listener: Listener, options: ServerOptions) -> Non
     example = _example(registry, listener.url)
     if options.api_key:
         example += ' -H "Authorization: Bearer $KEY"'
-    print(f"Ready at {listener.url} with {names}. Try:\n\n  {example}\n", flush=True)
+    ready = f"Ready at {listener.url} with {names}. Open that for the playground, or try:"
+    print(f"{ready}\n\n  {example}\n", flush=True)
     try:
         server.run([listener.socket])
     finally:

@@ -7,6 +7,7 @@ import pytest
 
 from gateway.cli.main import main
 from gateway.cli.settings import with_filed_keys
+from gateway.http import pages
 from gateway.http.access import OPEN_PATHS
 from schemas.config import Settings
 from schemas.errors import SetupError
@@ -44,6 +45,21 @@ def test_every_route_needs_a_key_unless_it_is_named(locked):
             assert (locked.http.request(method, path).status_code == 401) == (
                 path not in OPEN_PATHS
             ), path
+
+
+def test_the_pages_files_are_open_and_nothing_beside_them(locked, caplog):
+    caplog.set_level(logging.INFO, "gateway")
+    for path in pages.FILES:
+        response = locked.http.get(path)
+        assert response.status_code == 200, path
+        assert response.headers["content-security-policy"].startswith("default-src 'none'")
+        assert response.headers["x-content-type-options"] == "nosniff"
+        again = locked.http.get(path, headers={"If-None-Match": response.headers["etag"]})
+        assert again.status_code == 304
+    assert [each for each in caplog.records if getattr(each, "fields", {}).get("route")] == []
+    for path in ("/playground/", "/playground/%2e%2e/app.py", "/docs/redoc.standalone.js"):
+        assert locked.http.get(path).status_code == 401
+        assert locked.http.get(path, headers=ALICE).status_code == 404
 
 
 @pytest.mark.parametrize(
