@@ -1,16 +1,25 @@
-"""Parses the command line. Commands import the heavy libraries only once they run."""
+"""Parses the command line. Only the chosen command is imported, so that help comes at once."""
 
 import argparse
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 
-from gateway.cli import bench, calibrate, decide, generate, rerank, serve, soak
 from gateway.cli.logs import start_logging
 from schemas.errors import LogitgateError
 
+_COMMANDS = {
+    "serve": "run the server",
+    "generate": "complete a prompt",
+    "decide": "answer a file of decision requests",
+    "calibrate": "fit a model's probabilities to labelled examples",
+    "rerank": "score a file of queries and documents",
+    "bench": "compare servers' speed",
+    "soak": "test a server with a long run of mixed traffic",
+}
 # What matters in their output is reported by us, once.
 _QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -25,11 +34,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("logitgate"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, generate, decide, calibrate, rerank, bench, soak):
-        name = command.__name__.rpartition(".")[2]
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary)
+        if name in arguments:
+            command = import_module(f"gateway.cli.{name}")
+            subparser.description = command.__doc__
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
 
     start_logging()
