@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup serve test lint
+.PHONY: setup serve test test-installs lint
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml integrations/langchain/pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]' --editable integrations/langchain
 	@# The tests read only its chat templates, so it needs none of its dependencies.
 	$(BIN)/pip install --constraint constraints.txt --no-deps trl
 	touch $@
@@ -18,6 +18,9 @@ serve: setup
 
 test: setup
 	$(BIN)/pytest
+
+test-installs: setup
+	$(BIN)/pytest tests/installs
 
 lint: setup
 	$(BIN)/ruff check .

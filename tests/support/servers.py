@@ -75,9 +75,9 @@ def contents(events):
 
 
 @contextmanager
-def launched(*arguments, stderr=None):
+def launched(*arguments, stderr=None, program=COMMAND):
     """`logitgate serve`, as a user starts it."""
-    command = [COMMAND, "serve", *arguments, "--port", "0"]
+    command = [program, "serve", *arguments, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         try:
             banner = "".join(process.stdout.readline() for _ in range(3))
