@@ -4,12 +4,14 @@ A model runs on a flat, unpadded batch shaped (1, tokens), and is handed an `att
 knows which tokens belong together. transformers passes it down to every attention layer.
 """
 
+from functools import cache, partial
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from backends.local.ops import AttentionOptions
+from backends.local.ops import AttentionOptions, Ops, Spans
 
 FLAT_ATTENTION = "logitgate"
 
@@ -39,6 +41,21 @@ class Attend(Protocol):
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         """Each is shaped (tokens, heads, size)."""
+
+
+class PlannedAttention:
+    """Serves one pass of transformers' layers, whose heads need not all be grouped alike."""
+
+    def __init__(self, ops: Ops, slots: np.ndarray, spans: Spans, *, is_causal: bool) -> None:
+        self.spans, self._ops = spans, ops
+        self._plan = cache(partial(ops.plan, slots, spans, is_causal=is_causal))
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        ops, plan = self._ops, self._plan(query.shape[1] // key.shape[1])
+        queries, keys, values = (ops.array(each.to(key.dtype)) for each in (query, key, value))
+        return ops.tensor(ops.attend(queries, keys, values, plan, options)).to(query.dtype)
 
 
 def _flat_attention(

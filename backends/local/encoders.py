@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from backends.base import Pair
-from backends.local.attention import FLAT_ATTENTION, NotFlatError
+from backends.local.attention import FLAT_ATTENTION, NotFlatError, PlannedAttention
 from backends.local.devices import on_device
 from backends.local.fused_encoder import FusedLayers
-from backends.local.ops import AttentionOptions, Ops, Plan, make_plan, ops_for
+from backends.local.ops import ops_for
 from backends.local.packing import leave_checkpoint
 from backends.local.pooling import Pooling
 
@@ -138,7 +138,10 @@ class FlatEncoder:
         inputs = {
             name: on_device(np.array([row]), self._device) for name, row in rows.items() if row
         }
-        output = self._model(**inputs, attend=_TextAttention(self._ops, self._lengths))
+        # Each text sees all of itself, or its window, and no other.
+        slots, spans = np.arange(sum(self._lengths)), [(each, each) for each in self._lengths]
+        attend = PlannedAttention(self._ops, slots, spans, is_causal=False)
+        output = self._model(**inputs, attend=attend)
         if self._pool is None:
             logits: Tensor = output.logits
             return logits
@@ -155,21 +158,3 @@ def _is_causal(model: PreTrainedModel) -> bool:
     if (stated := getattr(model.config, "is_causal", None)) is not None:
         return bool(stated)
     return any(getattr(module, "is_causal", False) for module in model.modules())
-
-
-class _TextAttention:
-    """Serves one forward pass. Each text sees all of itself, or its window, and no other."""
-
-    def __init__(self, ops: Ops, lengths: list[int]) -> None:
-        self.lengths = lengths
-        self._ops = ops
-        self._plans: dict[int, Plan] = {}
-
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
-    ) -> Tensor:
-        ops, spans = self._ops, [(length, length) for length in self.lengths]
-        if (group := query.shape[1] // key.shape[1]) not in self._plans:
-            self._plans[group] = make_plan(ops, np.arange(len(key)), spans, group, is_causal=False)
-        arrays = ops.array(query), ops.array(key.to(query.dtype)), ops.array(value.to(query.dtype))
-        return ops.tensor(ops.attend(*arrays, self._plans[group], options)).to(query.dtype)

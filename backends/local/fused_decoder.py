@@ -4,13 +4,25 @@ For a small batch, transformers' modules spend more time in Python than in arith
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from backends.local.ops import Array, AttentionOptions, Finish, Linear, Ops, Plan, Rotation
+from backends.local.ops import (
+    Array,
+    AttentionOptions,
+    Finish,
+    Layers,
+    Linear,
+    Logits,
+    Ops,
+    Plan,
+    Rotation,
+)
 from backends.local.packing import is_stock, leave_checkpoint
 from backends.local.runners.layout import LayerShape
 
@@ -36,12 +48,12 @@ class _Layer:
 class FusedDecoder:
     """Takes the model's layers, one by one so that no weight is held twice."""
 
-    def __init__(self, model: Any, shapes: list[LayerShape], ops: Ops) -> None:
+    def __init__(self, model: Any, shapes: list[LayerShape], ops: Ops, positions: int) -> None:
         self.ops, self.shapes = ops, shapes
         self.group: int = model.config.num_attention_heads // shapes[0].key_heads
         self.device: torch.device = model.device
         self._epsilon = float(model.config.rms_norm_eps)
-        self._embed, self._rotary = model.get_input_embeddings(), model.model.rotary_emb
+        self._rotary, self._positions = model.model.rotary_emb, positions
         self._layers = [self._fuse(model.model.layers.pop(0), shape) for shape in shapes]
         self._last_norm = ops.wide(model.model.norm.weight)
         self._head: Any = model.get_output_embeddings()
@@ -50,6 +62,7 @@ class FusedDecoder:
             model.set_output_embeddings(None)
         if self.device.type == "cpu":
             leave_checkpoint(model)
+        self._embeddings = ops.array(model.get_input_embeddings().weight)
 
     def _fuse(self, layer: Any, shape: LayerShape) -> _Layer:
         ops, attention, mlp = self.ops, layer.self_attn, layer.mlp
@@ -72,31 +85,52 @@ class FusedDecoder:
             contract=joined(Finish.ADDED, mlp.down_proj),
         )
 
-    def logits(
-        self, columns: Array, reads: Array, plan: Plan, caches: list[tuple[Array, Array]]
-    ) -> Tensor:
-        """In float32. It never waits for the device, so a graph can capture it."""
-        ops, epsilon = self.ops, self._epsilon
-        tokens, positions, _ = ops.tensor(columns)
-        states, angles = ops.wide(self._embed(tokens)), ops.array(self._angles(positions))
+    def over(self, caches: list[tuple[Array, Array]]) -> Logits:
+        layers = self.ops.repeatable(partial(self._run_layers, caches))
+        # No sequence is longer than its cache.
+        return partial(self._logits, layers, self._angles(min(self._positions, len(caches[0][0]))))
+
+    def _run_layers(
+        self,
+        caches: list[tuple[Array, Array]],
+        states: Array,
+        angles: Array,
+        writes: Array,
+        plan: Plan,
+    ) -> tuple[Array, Array]:
+        """It stops at the last attention, past which only the rows that are read matter."""
+        ops = self.ops
         for layer, cache in zip(self._layers, caches, strict=True):
-            projected = layer.project(ops.rms_norm(states, layer.first_norm, epsilon))
-            queries = ops.rotate(projected, angles, layer.rotation, cache, columns[2])
+            projected = layer.project(ops.rms_norm(states, layer.first_norm, self._epsilon))
+            queries = ops.rotate(projected, angles, layer.rotation, cache, writes)
             mixed = ops.attend(queries, *cache, plan, layer.attention).reshape(len(states), -1)
-            if layer is self._layers[-1]:  # No later layer needs the rows that aren't read.
-                states, mixed = self._rows(states, reads), mixed[reads]
-            layer.merge(mixed, states)
-            layer.contract(layer.expand(ops.rms_norm(states, layer.second_norm, epsilon)), states)
+            if layer is not self._layers[-1]:
+                self._finish(layer, states, mixed)
+        return states, mixed
+
+    def _finish(self, layer: _Layer, states: Array, mixed: Array) -> None:
+        layer.merge(mixed, states)
+        normalised = self.ops.rms_norm(states, layer.second_norm, self._epsilon)
+        layer.contract(layer.expand(normalised), states)
+
+    def _logits(
+        self, layers: Layers, angles: Array, columns: Array, reads: Array, plan: Plan
+    ) -> Tensor:
+        ops, epsilon = self.ops, self._epsilon
+        tokens, positions, writes = columns
+        states = ops.wide(ops.tensor(self._embeddings[tokens]))
+        states, mixed = layers(states, angles[positions], writes, plan)
+        # All NaN if any row is. One that isn't read would otherwise spoil the cache unseen.
+        with np.errstate(invalid="ignore"):
+            states = states[reads] + (states * 0).sum()
+        self._finish(self._layers[-1], states, mixed[reads])
         states = ops.rms_norm(states, self._last_norm, epsilon)
         is_module = isinstance(self._head, nn.Module)
         return self._head(ops.tensor(states)) if is_module else ops.tensor(self._head(states))
 
-    def _angles(self, positions: Tensor) -> Tensor:
+    def _angles(self, count: int) -> Array:
+        """A table by position."""
+        positions = torch.arange(count, device=self.device)
         cosines, sines = self._rotary(torch.empty(0, device=self.device), positions[None])
         half = cosines.shape[-1] // 2  # The second half repeats the first.
-        return torch.cat([cosines[0, :, :half], sines[0, :, :half]], 1)
-
-    def _rows(self, states: Array, reads: Array) -> Array:
-        """All NaN if any row is. One that isn't read would otherwise spoil the cache unseen."""
-        tensor = self.ops.tensor(states)
-        return self.ops.array(tensor[self.ops.tensor(reads)] + (tensor * 0).sum())
+        return self.ops.array(torch.cat([cosines[0, :, :half], sines[0, :, :half]], 1))

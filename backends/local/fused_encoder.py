@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from backends.local.cpu.ops import CpuOps
-from backends.local.ops import AttentionOptions, Finish, Linear, make_plan
+from backends.local.ops import AttentionOptions, Finish, Linear
 from backends.local.packing import is_stock
 
 _FAMILIES = ("bert", "electra", "roberta", "xlm_roberta")
@@ -67,16 +67,16 @@ class FusedLayers(nn.Module):
     def forward(
         self, embeddings: Tensor, *, attend: Any, **_: Any
     ) -> BaseModelOutputWithPastAndCrossAttentions:
-        ops, lengths = self._ops, attend.lengths
+        ops, lengths = self._ops, [length for _, length in attend.spans]
         states, inputs = ops.wide(embeddings[0]), ops.array(embeddings[0].to(ops.dtype))
         slots = np.arange(len(states))
-        plan = make_plan(ops, slots, [(each, each) for each in lengths], 1, is_causal=False)
+        plan = ops.plan(slots, attend.spans, 1, is_causal=False)
         for layer in self._layers:
             keys, values = self._by_head(layer.key(inputs)), self._by_head(layer.value(inputs))
             if self._first_only and layer is self._layers[-1]:
                 firsts = [0, *accumulate(lengths[:-1])]
                 states, inputs = states[firsts], inputs[firsts]
-                plan = make_plan(ops, slots, [(1, each) for each in lengths], 1, is_causal=False)
+                plan = ops.plan(slots, [(1, each) for each in lengths], 1, is_causal=False)
             mixed = ops.attend(
                 self._by_head(layer.query(inputs)), keys, values, plan, self._options
             )

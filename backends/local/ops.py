@@ -1,9 +1,9 @@
 """The few operations that differ by device. `cpu` and `cuda` each implement them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -54,24 +54,35 @@ class Plan:
         return behind, 0 if self.is_causal else behind
 
 
-def cut_tiles(spans: Sequence[tuple[int, int]], group: int, width: int) -> np.ndarray:
-    """Cuts each span, which is its count of rows and its path's length, into one kernel's tasks.
+Spans = Sequence[tuple[int, int]]
+"""Each one's count of rows, and the length of its path among the slots."""
 
-    The `group` query heads that share a key head count as consecutive queries. A tile is up to
-    `width` of them, as: the first, their count, where the path starts among the slots, its length,
-    and what turns a row of the batch into a position on the path.
-    """
+
+class Tile(NamedTuple):
+    """Neighbouring queries of one span. The heads that share a key head count as consecutive."""
+
+    first: int
+    queries: int
+    path: int
+    """Where the span's path starts among the slots."""
+    length: int
+    shift: int
+    """What turns a row of the batch into a position on the path."""
+
+
+def cut_tiles(spans: Spans, group: int, width: int) -> list[Tile]:
+    """One kernel's tasks, of up to `width` queries. `group` query heads share each key head."""
     tiles = []
     row = path = 0
     for rows, length in spans:
         first, end = row * group, (row + rows) * group
         # The longest go first, so that threads end together.
         tiles += [
-            (start, min(width, end - start), path, length, length - rows - row)
+            Tile(start, min(width, end - start), path, length, length - rows - row)
             for start in reversed(range(first, end, width))
         ]
         row, path = row + rows, path + length
-    return np.array(tiles, np.int64)
+    return tiles
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,12 @@ class Rotation:
     scales: Array | None
     """The norms' weights for queries and for keys, shaped (2, size)."""
     epsilon: float
+
+
+Logits = Callable[[Array, Array, Plan], Tensor]
+"""From a layout's columns and reads, in float32. It never waits, so a graph can capture it."""
+Layers = Callable[[Array, Array, Array, Plan], tuple[Array, Array]]
+"""From a batch's states, angles, writes and plan, to its states and the last attention's result."""
 
 
 class Ops(Protocol):
@@ -100,8 +117,7 @@ class Ops(Protocol):
 
     def indices(self, numbers: np.ndarray) -> Array: ...
 
-    def tile_width(self, queries: int) -> int:
-        """For a batch whose longest span has this many."""
+    def plan(self, slots: np.ndarray, spans: Spans, group: int, *, is_causal: bool) -> Plan: ...
 
     def attend(
         self, queries: Array, keys: Array, values: Array, plan: Plan, options: AttentionOptions
@@ -127,12 +143,11 @@ class Ops(Protocol):
         `angles` is (rows, size) in float32: the cosines, and then the sines.
         """
 
+    def repeatable(self, layers: Layers) -> Layers:
+        """The same function, at less cost for each call. Its results hold until the next one.
 
-def make_plan(
-    ops: Ops, slots: np.ndarray, spans: Sequence[tuple[int, int]], group: int, *, is_causal: bool
-) -> Plan:
-    width = ops.tile_width(group * max(rows for rows, _ in spans))
-    return Plan(ops.indices(slots), ops.indices(cut_tiles(spans, group, width)), width, is_causal)
+        It may do nothing but call these operations, and only the next of them may read a result.
+        """
 
 
 def ops_for(device: torch.device, dtype: torch.dtype) -> Ops:

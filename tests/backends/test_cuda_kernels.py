@@ -64,7 +64,9 @@ async def test_a_model_equals_the_stock_one(loader, cuda_ops, tmp_path, monkeypa
     if path == "flat":
         runner = FlatRunner(model, 64, layers, ops)
     else:
-        runner = FusedRunner(FusedDecoder(model, layers, ops), 64, uses_graphs=path == "graphs")
+        runner = FusedRunner(
+            FusedDecoder(model, layers, ops, 512), 64, uses_graphs=path == "graphs"
+        )
     prompts = [[*range(5, 23)], [5, 6, 9], [7]]
     greedy = [Generation(each, 3, Sampling(temperature=0), alternatives=0) for each in prompts]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from backends.local.ops import AttentionOptions, make_plan
+from backends.local.ops import AttentionOptions
 
 
 def attention_error(ops, seed, spans, heads, sizes, window, softcap, is_causal):
@@ -17,7 +17,7 @@ def attention_error(ops, seed, spans, heads, sizes, window, softcap, is_causal):
     keys[slots], values[slots] = (torch.randn(capacity, key_heads, size) for size in sizes)
     keys, values = keys.to(ops.dtype), values.to(ops.dtype)
 
-    plan = make_plan(ops, slots, spans, group, is_causal=is_causal)
+    plan = ops.plan(slots, spans, group, is_causal=is_causal)
     arrays = map(ops.array, (queries, keys, values))
     actual = ops.tensor(ops.attend(*arrays, plan, AttentionOptions(0.3, window, softcap)))
 

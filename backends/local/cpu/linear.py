@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from backends.local.cpu.blocks import BLOCK, ROWS, Pointer, Strip, exp, gelu, multiply
-from backends.local.cpu.compiling import body, kernel, on_threads, part
-from backends.local.cpu.memory import Arena, rows_of
+from backends.local.cpu.compiling import body, kernel, part
+from backends.local.cpu.memory import Arena
 from backends.local.cpu.simd import (
     WIDTH,
     at,
-    claim,
     load,
     per_word,
     prefetch,
@@ -23,6 +22,8 @@ from backends.local.cpu.simd import (
     splat,
     store,
 )
+from backends.local.cpu.steps import claim, write_step
+from backends.local.cpu.tapes import Launcher
 from backends.local.ops import Finish
 
 # A block of input rows stays in the second-level cache while the weights stream past it.
@@ -36,11 +37,11 @@ _UNUSED = np.empty((0, 0), np.float32)
 
 class CpuLinear:
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, finish: Finish, threads: int, memory: Arena
+        self, weight: Tensor, bias: Tensor | None, finish: Finish, launcher: Launcher, memory: Arena
     ) -> None:
         halves = 2 if finish is Finish.GATED else 1
         self._width, self._depth = len(weight) // halves, weight.shape[1]
-        self._finish, self._threads = int(finish), threads
+        self._finish, self._launcher = int(finish), launcher
         self._weights = _panels(weight.contiguous().view(torch.float32), halves, memory)
         bias = torch.zeros(len(weight)) if bias is None else bias.float()
         self._bias = _panels(bias[:, None], halves, memory)
@@ -51,13 +52,13 @@ class CpuLinear:
         if residual is not None:
             result = wide = residual
         elif finish == Finish.FLOAT32:
-            result = wide = rows_of(shape, np.float32)
+            result = wide = self._launcher.rows(shape, np.float32)
         else:
-            result = narrow = rows_of(shape, inputs.dtype)
+            result = narrow = self._launcher.rows(shape, inputs.dtype)
         if (inputs.shape[1], result.shape) != (self._depth, shape):  # The kernel checks no bounds.
             raise ValueError(f"a layer of {self._depth} inputs got {inputs.shape}")
-        arrays = inputs, self._weights, self._bias, narrow, wide, np.zeros(1, np.int64)
-        _linear(self._threads, *arrays, self._width, finish, self._threads)
+        arrays = inputs, self._weights, self._bias, narrow, wide
+        self._launcher.run(_linear, *arrays, self._width, finish, self._launcher.threads)
         return result
 
 
@@ -71,18 +72,18 @@ def _panels(words: Tensor, halves: int, memory: Arena) -> np.ndarray:
 
 
 @kernel
-def _linear(threads: int, *arguments: Any) -> None:
-    on_threads(_work, threads, arguments)
+def _linear(step: np.ndarray, *arguments: Any) -> None:
+    write_step(at(step, 0), _work, arguments)
 
 
 @body
 def _work(
+    step: Pointer,
     inputs: np.ndarray,
     weights: np.ndarray,
     bias: np.ndarray,
     narrow: np.ndarray,
     wide: np.ndarray,
-    counter: np.ndarray,
     width: int,
     finish: int,
     threads: int,
@@ -98,7 +99,7 @@ def _work(
     panels, shares = len(weights) // halves, threads * (1 if rows <= 2 * ROWS else 6)
     starts, sums = scratch(np.int64, ROWS), scratch(np.float32, _TWO_BLOCKS)
     while True:
-        task = claim(at(counter, 0))
+        task = claim(step)
         if task >= row_blocks * shares:
             return
         first, share = task // shares * block_rows, task % shares

@@ -10,9 +10,8 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+CACHE_LINE = 64
 _CHUNK_BYTES = 64 * 2**20
-_CACHE_LINE = 64
-_FEW_ROWS = 32
 
 
 def reserve(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -24,12 +23,10 @@ def reserve(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def rows_of(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Many rows start at a cache line. For a few, that would cost more than it saves."""
-    if shape[0] <= _FEW_ROWS:
-        return np.empty(shape, dtype)
+    """They start at a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    spacious = np.empty(size + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, spacious, -spacious.ctypes.data % _CACHE_LINE)
+    spacious = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, spacious, -spacious.ctypes.data % CACHE_LINE)
 
 
 class Arena:
@@ -42,5 +39,5 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
             self._rest = reserve([max(size, _CHUNK_BYTES)], torch.uint8)
-        piece, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        piece, self._rest = self._rest[:size], self._rest[size + -size % CACHE_LINE :]
         return piece.view(dtype).view(shape)

@@ -10,7 +10,8 @@ from backends.local.cpu import attention, rowwise
 from backends.local.cpu.linear import CpuLinear
 from backends.local.cpu.memory import Arena, reserve, rows_of
 from backends.local.cpu.simd import WIDTH
-from backends.local.ops import AttentionOptions, Finish, Plan, Rotation
+from backends.local.cpu.tapes import Launcher, Replayed
+from backends.local.ops import AttentionOptions, Finish, Layers, Plan, Rotation, Spans, cut_tiles
 
 _NOTHING = np.empty(0, np.float32)
 
@@ -20,7 +21,7 @@ class CpuOps:
         # No kernel takes float16.
         self.dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
         self._element = np.uint16 if dtype == torch.bfloat16 else np.float32
-        self._threads = torch.get_num_threads()
+        self._launcher = Launcher()
         self._weights = Arena()
 
     def reserve(self, shape: Sequence[int]) -> Tensor:
@@ -38,8 +39,9 @@ class CpuOps:
     def indices(self, numbers: np.ndarray) -> np.ndarray:
         return numbers
 
-    def tile_width(self, queries: int) -> int:
-        return WIDTH
+    def plan(self, slots: np.ndarray, spans: Spans, group: int, *, is_causal: bool) -> Plan:
+        tiles = attention.bundled(cut_tiles(spans, group, WIDTH), slots)
+        return Plan(slots, tiles, WIDTH, is_causal)
 
     def attend(
         self,
@@ -52,10 +54,10 @@ class CpuOps:
         size, value_size = keys.shape[2], values.shape[2]
         if size % 2 or max(size, value_size) > attention.LARGEST_HEAD:
             raise ValueError(f"no kernel takes attention heads of size {size}")
-        result = rows_of((*queries.shape[:2], value_size), queries.dtype)
-        arrays = queries, keys, values, plan.slots, plan.tiles, result, np.zeros(1, np.int64)
+        result = self._launcher.rows((*queries.shape[:2], value_size), queries.dtype)
+        arrays = queries, keys, values, plan.slots, plan.tiles, result
         scale, softcap = float(options.scale), float(options.softcap or 0)
-        attention.attend(self._threads, *arrays, *plan.reach(options), scale, softcap)
+        self._launcher.run(attention.attend, *arrays, *plan.reach(options), scale, softcap)
         return result
 
     def wide(self, tensor: Tensor) -> np.ndarray:
@@ -64,7 +66,7 @@ class CpuOps:
         return result
 
     def linear(self, weight: Tensor, bias: Tensor | None, finish: Finish) -> CpuLinear:
-        return CpuLinear(weight.to(self.dtype), bias, finish, self._threads, self._weights)
+        return CpuLinear(weight.to(self.dtype), bias, finish, self._launcher, self._weights)
 
     def rms_norm(self, residual: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
         return self.layer_norm(residual, weight, _NOTHING, epsilon)
@@ -73,9 +75,8 @@ class CpuOps:
         self, residual: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float
     ) -> np.ndarray:
         """It changes the residual stream too."""
-        result = rows_of(residual.shape, self._element)
-        arrays = residual, weight, bias, result, np.zeros(1, np.int64)
-        rowwise.normalise(rowwise.threads_for(len(result), self._threads), *arrays, epsilon)
+        result = self._launcher.rows(residual.shape, self._element)
+        self._launcher.run(rowwise.normalise, residual, weight, bias, result, epsilon)
         return result
 
     def rotate(
@@ -86,8 +87,12 @@ class CpuOps:
         cache: tuple[np.ndarray, np.ndarray],
         writes: np.ndarray,
     ) -> np.ndarray:
-        queries = rows_of((len(projected), rotation.heads, angles.shape[1]), projected.dtype)
+        shape = len(projected), rotation.heads, angles.shape[1]
+        queries = self._launcher.rows(shape, projected.dtype)
         scales = _NOTHING if rotation.scales is None else rotation.scales.ravel()
-        arrays = projected, angles, scales, queries, *cache, writes, np.zeros(1, np.int64)
-        rowwise.rotate(rowwise.threads_for(len(queries), self._threads), *arrays, rotation.epsilon)
+        arrays = projected, angles, scales, queries, *cache, writes
+        self._launcher.run(rowwise.rotate, *arrays, rotation.epsilon)
         return queries
+
+    def repeatable(self, layers: Layers) -> Layers:
+        return Replayed(self._launcher, layers)

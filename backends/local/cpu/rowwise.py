@@ -6,46 +6,42 @@ from typing import Any
 import numpy as np
 
 from backends.local.cpu.blocks import Pointer
-from backends.local.cpu.compiling import body, kernel, on_threads, part
-from backends.local.cpu.simd import WIDTH, at, claim, fma, lane_sum, load, splat, store
+from backends.local.cpu.compiling import body, kernel, part
+from backends.local.cpu.simd import WIDTH, at, fma, lane_sum, load, splat, store
+from backends.local.cpu.steps import claim, write_step
 
 _ROWS_A_TASK = 16
 
 
-def threads_for(rows: int, threads: int) -> int:
-    """All or one: a team of any other size would have to be made anew."""
-    return threads if rows > _ROWS_A_TASK else 1
+@kernel
+def normalise(step: np.ndarray, *arguments: Any) -> None:
+    write_step(at(step, 0), _normalise_rows, arguments)
 
 
 @kernel
-def normalise(threads: int, *arguments: Any) -> None:
-    on_threads(_normalise_rows, threads, arguments)
-
-
-@kernel
-def rotate(threads: int, *arguments: Any) -> None:
-    on_threads(_rotate_rows, threads, arguments)
+def rotate(step: np.ndarray, *arguments: Any) -> None:
+    write_step(at(step, 0), _rotate_rows, arguments)
 
 
 @part
-def _next_rows(counter: np.ndarray, rows: int) -> range:
-    first = claim(at(counter, 0)) * _ROWS_A_TASK
+def _next_rows(step: Pointer, rows: int) -> range:
+    first = claim(step) * _ROWS_A_TASK
     return range(first, min(rows, first + _ROWS_A_TASK))
 
 
 @body
 def _normalise_rows(
+    step: Pointer,
     states: np.ndarray,
     weight: np.ndarray,
     bias: np.ndarray,
     result: np.ndarray,
-    counter: np.ndarray,
     epsilon: float,
 ) -> None:
     """With an empty bias, RMSNorm. With one, BERT's LayerNorm, which also replaces the states."""
     size = states.shape[1]
     for _ in range(0, len(states), _ROWS_A_TASK):
-        for row in _next_rows(counter, len(states)):
+        for row in _next_rows(step, len(states)):
             _normalise(at(states, row * size), size, weight, bias, epsilon, at(result, row * size))
 
 
@@ -81,6 +77,7 @@ def _inverse_rms(values: Pointer, size: int, epsilon: float) -> float:
 
 @body
 def _rotate_rows(
+    step: Pointer,
     projected: np.ndarray,
     angles: np.ndarray,
     scales: np.ndarray,
@@ -88,12 +85,11 @@ def _rotate_rows(
     keys: np.ndarray,
     values: np.ndarray,
     writes: np.ndarray,
-    counter: np.ndarray,
     epsilon: float,
 ) -> None:
     heads, key_heads, size = queries.shape[1], keys.shape[1], keys.shape[2]
     for _ in range(0, len(projected), _ROWS_A_TASK):
-        for row in _next_rows(counter, len(projected)):
+        for row in _next_rows(step, len(projected)):
             own, angle = at(projected, row * projected.shape[1]), at(angles, row * size)
             slot = at(writes, 0)[row] * key_heads * size
             for head in range(heads + key_heads):

@@ -196,12 +196,6 @@ def prefetch(builder: Any, place: Any, byte: Any) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
 
 
-@_instruction(types.intp, None)
-def claim(builder: Any, counter: Any) -> Any:
-    """The next number that no thread has had."""
-    return builder.atomic_rmw("add", counter, _INDEX(1), "monotonic")
-
-
 @intrinsic
 def at(context: Any, memory: Any, index: Any) -> Any:
     """A pointer to an element of a contiguous array, or past another pointer."""

@@ -11,15 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from backends.local.ops import Plan, cut_tiles
+from backends.local.ops import Logits, Plan, Tile, cut_tiles
 from backends.local.runners.layout import Layout
 
 DECODE_WIDTH = 16
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _MOST_SLOTS = 2**22
-_TILE_FIELDS = 5
-
-Logits = Callable[[Tensor, Tensor, Plan], Tensor]
+_TILE_FIELDS = len(Tile._fields)
 
 
 class Graphs:
@@ -76,7 +74,7 @@ class Graphs:
         """A spare row is a sequence of one token, in the cache's extra slot."""
         spare = size - layout.columns.shape[1]
         columns = np.hstack([layout.columns, np.tile([[0], [0], [self._spare_slot]], spare)])
-        tiles = cut_tiles([*layout.spans, *[(1, 1)] * spare], self._group, DECODE_WIDTH)
+        tiles = np.array(cut_tiles([*layout.spans, *[(1, 1)] * spare], self._group, DECODE_WIDTH))
         head = np.zeros(self._bounds(size)[-1], np.int64)
         for start, part in zip(
             [0, *self._bounds(size)], (columns, layout.reads, tiles), strict=False

@@ -12,7 +12,7 @@ from triton import next_power_of_2
 from backends.local.cuda import kernels
 from backends.local.cuda.graphs import DECODE_WIDTH
 from backends.local.devices import on_device
-from backends.local.ops import AttentionOptions, Finish, Plan, Rotation
+from backends.local.ops import AttentionOptions, Finish, Layers, Plan, Rotation, Spans, cut_tiles
 
 _PREFILL_WIDTH = 64
 # A decode step with fewer tasks than this would leave much of a GPU idle, so its keys are split.
@@ -58,8 +58,11 @@ class CudaOps:
     def indices(self, numbers: np.ndarray) -> Tensor:
         return on_device(numbers, self.device)
 
-    def tile_width(self, queries: int) -> int:
-        return DECODE_WIDTH if queries < _PREFILL_WIDTH else _PREFILL_WIDTH
+    def plan(self, slots: np.ndarray, spans: Spans, group: int, *, is_causal: bool) -> Plan:
+        longest = group * max(rows for rows, _ in spans)
+        width = DECODE_WIDTH if longest < _PREFILL_WIDTH else _PREFILL_WIDTH
+        tiles = np.array(cut_tiles(spans, group, width))
+        return Plan(self.indices(slots), self.indices(tiles), width, is_causal)
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, plan: Plan, options: AttentionOptions
@@ -110,3 +113,7 @@ class CudaOps:
             num_warps=1,
         )
         return queries
+
+    def repeatable(self, layers: Layers) -> Layers:
+        """A CUDA graph takes in the whole pass."""
+        return layers

@@ -7,10 +7,15 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from backends.local.attention import FLAT_ATTENTION, NotFlatError, set_text_attention
+from backends.local.attention import (
+    FLAT_ATTENTION,
+    NotFlatError,
+    PlannedAttention,
+    set_text_attention,
+)
 from backends.local.devices import finite, on_device
 from backends.local.heads import watched_head
-from backends.local.ops import AttentionOptions, Ops, Plan, make_plan
+from backends.local.ops import AttentionOptions, Ops
 from backends.local.runners.layout import LayerShape, Layout
 from backends.local.runners.rope import long_rope_threshold
 from backends.local.sequences import Batch
@@ -57,20 +62,17 @@ class _CachedAttention:
         self, ops: Ops, layout: Layout, writes: Tensor, layers: Iterator[tuple[Tensor, Tensor]]
     ) -> None:
         self.last_values = torch.empty(0)
-        self._ops, self._layout, self._writes, self._layers = ops, layout, writes, layers
-        self._plans: dict[int, Plan] = {}
+        self._writes, self._layers = writes, layers
+        self._attend = PlannedAttention(ops, layout.slots, layout.spans, is_causal=True)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        ops, layout, (keys, values) = self._ops, self._layout, next(self._layers)
+        keys, values = next(self._layers)
         keys.index_copy_(0, self._writes, key.to(keys.dtype))
         values.index_copy_(0, self._writes, value.to(keys.dtype))
         self.last_values = value
-        if (group := query.shape[1] // key.shape[1]) not in self._plans:
-            self._plans[group] = make_plan(ops, layout.slots, layout.spans, group, is_causal=True)
-        arrays = ops.array(query.to(keys.dtype)), ops.array(keys), ops.array(values)
-        return ops.tensor(ops.attend(*arrays, self._plans[group], options)).to(query.dtype)
+        return self._attend(query, keys, values, options)
 
 
 def flat_layers(model: PreTrainedModel, context_length: int) -> list[LayerShape]:

@@ -1,13 +1,10 @@
 """The fastest path: a flat batch through a fused decoder."""
 
-from functools import partial
-
 from torch import Tensor
 
 from backends.local.cuda.graphs import Graphs
 from backends.local.devices import finite
 from backends.local.fused_decoder import FusedDecoder
-from backends.local.ops import make_plan
 from backends.local.runners.layout import Layout
 from backends.local.sequences import Batch
 
@@ -18,8 +15,8 @@ class FusedRunner:
         self.decoder = decoder
         ops = decoder.ops
         caches = (shape.allocate(capacity, ops) for shape in decoder.shapes)
-        self._logits = partial(
-            decoder.logits, caches=[(ops.array(keys), ops.array(values)) for keys, values in caches]
+        self._logits = decoder.over(
+            [(ops.array(keys), ops.array(values)) for keys, values in caches]
         )
         self.graphs = (
             Graphs(self._logits, decoder.group, capacity, decoder.device) if uses_graphs else None
@@ -36,6 +33,6 @@ class FusedRunner:
         if self.graphs and self.graphs.takes(layout):
             logits = self.graphs.run(layout)
         else:
-            plan = make_plan(ops, layout.slots, layout.spans, self.decoder.group, is_causal=True)
+            plan = ops.plan(layout.slots, layout.spans, self.decoder.group, is_causal=True)
             logits = self._logits(ops.indices(layout.columns), ops.indices(layout.reads), plan)
         return logits[: len(batch.reads)] if batch.reads else finite(logits)[:0]

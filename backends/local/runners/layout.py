@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from backends.local.ops import Ops
+from backends.local.ops import Ops, Spans
 from backends.local.sequences import Batch
 
 
@@ -33,8 +33,7 @@ class Layout:
     reads: np.ndarray
     """The rows whose logits are wanted. A model needs at least one, so it may be a stand-in."""
     slots: np.ndarray
-    spans: list[tuple[int, int]]
-    """Each one's count of rows, and the length of its path among the slots."""
+    spans: Spans
 
     @classmethod
     def of(cls, batch: Batch, capacity: int) -> "Layout":

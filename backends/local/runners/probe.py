@@ -16,7 +16,7 @@ from backends.local.sequences import Sequence
 BuildRunner = Callable[[PreTrainedModel, int], Runner]
 """Takes a model and the number of cache slots."""
 
-_LENGTHS = (13, 9)
+LENGTHS = (13, 9)
 # The sequences fork after this many tokens, which are also the ones whose logits go unread.
 _SHARED = 2
 # Before each pass, how many of a sequence's last tokens are still unknown.
@@ -27,7 +27,7 @@ class Probe:
     """Two short sequences, and the logits of the model as it was when the probe was made."""
 
     def __init__(self, model: PreTrainedModel, *, exact: bool) -> None:
-        first, second = (parity.probe_tokens(model, length) for length in _LENGTHS)
+        first, second = (parity.probe_tokens(model, length) for length in LENGTHS)
         self._sequences = [first, first[:_SHARED] + second[_SHARED:]]
         self._dtype = torch.float32 if exact else model.dtype
         self._precision = nullcontext if self._dtype == model.dtype else parity.in_float32
@@ -40,7 +40,7 @@ class Probe:
         """Runs the sequences chunked, forked and side by side, and raises if the logits differ."""
         with self._precision():
             sequences = {Sequence([], read_from=_SHARED): tokens for tokens in self._sequences}
-            actual = run_in_chunks(build(model, sum(_LENGTHS)), sequences)
+            actual = run_in_chunks(build(model, sum(LENGTHS)), sequences)
         parity.require_close(actual, self._expected, self._dtype)
 
 

@@ -20,7 +20,7 @@ from backends.local.runners.flat import FlatRunner, flat_layers
 from backends.local.runners.fused import FusedRunner
 from backends.local.runners.layout import LayerShape
 from backends.local.runners.native import NativeRunner, Resumption
-from backends.local.runners.probe import BuildRunner, Probe
+from backends.local.runners.probe import LENGTHS, BuildRunner, Probe
 from schemas.errors import SetupError
 
 
@@ -60,7 +60,9 @@ def choose_runner(
 def _fused(model: PreTrainedModel, context_length: int, probe: Probe) -> RunnerChoice:
     """Its weights can't be widened, but these few families are tested in float32."""
     ops, stock_attention = ops_for(model.device, model.dtype), _attention(model)
-    decoder = FusedDecoder(model, flat_layers(model, context_length), ops)
+    decoder = FusedDecoder(
+        model, flat_layers(model, context_length), ops, max(context_length, *LENGTHS)
+    )
 
     def builder(*, uses_graphs: bool) -> BuildRunner:
         def build(_: PreTrainedModel, capacity: int) -> FusedRunner:
