@@ -16,9 +16,10 @@ from backends.local.cpu.softmax import FIRST, KEYS, LANE_FIELDS, LAST, PEAK, TOT
 from backends.local.cpu.steps import claim, write_step
 from backends.local.ops import Tile
 
-LARGEST_HEAD = 1024
+LARGEST_HEAD = 512
 # A tile within a bundle starts at any lane, so a strip read from there ends in a spare one.
 _HEAD_STRIPS, _LANE_STRIPS = (LARGEST_HEAD + 1) * WIDTH, LANE_FIELDS + WIDTH
+_RUN = 8
 _SQUARE, _EDGES = WIDTH * WIDTH, WIDTH + 1
 _QUERY, _COUNT, _PATH, _LENGTH, _SHIFT, _MEMBERS, _FIELDS = range(7)
 
@@ -65,10 +66,13 @@ def _work(
     turned, mixed = scratch(np.float32, _HEAD_STRIPS), scratch(np.float32, _HEAD_STRIPS)
     lanes = scratch(np.float32, _LANE_STRIPS)
     while True:
-        task = claim(step)
+        task = claim(step, key_heads * len(tiles))
         if task >= key_heads * len(tiles):
             return
-        head, bundle = task // len(tiles), at(tiles, task % len(tiles) * _FIELDS)
+        # A few tiles on one head, whose keys then stay in the cache, and then those on the next.
+        first, rest = task // (key_heads * _RUN) * _RUN, task % (key_heads * _RUN)
+        run = min(_RUN, len(tiles) - first)
+        head, bundle = rest // run, at(tiles, (first + rest % run) * _FIELDS)
         if not bundle[_MEMBERS]:
             continue
         low, high = _seat(bundle, heads, key_heads, head, behind, ahead, places, edges, lanes)

@@ -96,10 +96,13 @@ def rough_exp2(x: Strip) -> Strip:
 
 @part
 def gelu(x: Strip, is_rough: bool) -> Strip:
-    """With erfc by formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7."""
+    """Within 6e-7 of the value, but for the power's own error.
+
+    The polynomial is a minimax fit to log2 of the normal distribution's tail beyond `size`.
+    """
     size = larger(x, splat(0) - x)
-    t = splat(1) / fma(size, splat(0.3275911 / 2**0.5), splat(1))
-    series = fma(fma(t, splat(1.061405429), splat(-1.453152027)), t, splat(1.421413741))
-    series = fma(fma(series, t, splat(-0.284496736)), t, splat(0.254829592)) * t
-    bell = rough_exp2(x * x * splat(-0.5 * LOG2_E)) if is_rough else exp(x * x * splat(-0.5))
-    return larger(x, splat(0)) - size * splat(0.5) * series * bell
+    series = fma(fma(size, splat(-0.000487612555), splat(0.00719428518)), size, splat(-0.0521314583))
+    series = fma(fma(series, size, splat(-0.459620259)), size, splat(-1.1509822))
+    series = fma(series, size, splat(-1.0000051))
+    tail = rough_exp2(series) if is_rough else exp(series * splat(1 / LOG2_E))
+    return fma(splat(0) - size, tail, larger(x, splat(0)))

@@ -93,13 +93,14 @@ def _work(
     left = at(inputs, 0)
     depth, halves = columns // per_word(left), 2 if finish == _GATED else 1
     row_blocks = -(-rows * depth * 4 // _INPUT_BYTES)
+    row_blocks += row_blocks % 2 if row_blocks > 1 else 0
     block_rows = -(-rows // (row_blocks * ROWS)) * ROWS
     # With more shares than threads, one that is held up delays the others little. But each share
     # starts with a wait for memory, which a few rows' work doesn't hide.
     panels, shares = len(weights) // halves, threads * (1 if rows <= 2 * ROWS else 6)
     starts, sums = scratch(np.int64, ROWS), scratch(np.float32, _TWO_BLOCKS)
     while True:
-        task = claim(step)
+        task = claim(step, row_blocks * shares)
         if task >= row_blocks * shares:
             return
         first, share = task // shares * block_rows, task % shares

@@ -25,7 +25,7 @@ def rotate(step: np.ndarray, *arguments: Any) -> None:
 
 @part
 def _next_rows(step: Pointer, rows: int) -> range:
-    first = claim(step) * _ROWS_A_TASK
+    first = claim(step, -(-rows // _ROWS_A_TASK)) * _ROWS_A_TASK
     return range(first, min(rows, first + _ROWS_A_TASK))
 
 
@@ -40,9 +40,11 @@ def _normalise_rows(
 ) -> None:
     """With an empty bias, RMSNorm. With one, BERT's LayerNorm, which also replaces the states."""
     size = states.shape[1]
-    for _ in range(0, len(states), _ROWS_A_TASK):
-        for row in _next_rows(step, len(states)):
+    rows = _next_rows(step, len(states))
+    while len(rows):
+        for row in rows:
             _normalise(at(states, row * size), size, weight, bias, epsilon, at(result, row * size))
+        rows = _next_rows(step, len(states))
 
 
 @part
@@ -88,8 +90,9 @@ def _rotate_rows(
     epsilon: float,
 ) -> None:
     heads, key_heads, size = queries.shape[1], keys.shape[1], keys.shape[2]
-    for _ in range(0, len(projected), _ROWS_A_TASK):
-        for row in _next_rows(step, len(projected)):
+    rows = _next_rows(step, len(projected))
+    while len(rows):
+        for row in rows:
             own, angle = at(projected, row * projected.shape[1]), at(angles, row * size)
             slot = at(writes, 0)[row] * key_heads * size
             for head in range(heads + key_heads):
@@ -101,6 +104,7 @@ def _rotate_rows(
                 left = key_heads * size - index
                 value = load(own, (heads + key_heads) * size + index, left)
                 store(at(values, slot), index, left, value)
+        rows = _next_rows(step, len(projected))
 
 
 @part

@@ -16,17 +16,23 @@ from numba.extending import intrinsic
 
 from backends.local.cpu.blocks import Pointer
 from backends.local.cpu.compiling import body, kernel, part
+from backends.local.cpu.memory import CACHE_LINE
 from backends.local.cpu.simd import at
 
-STEP_WORDS = 96
-# The tasks handed out and the threads at work change all the time, so they have a cache line.
-_CLAIMED, _AT_WORK, _ENTRY, _ARGUMENTS = 0, 1, 8, 16
+_LINE, _REGIONS = CACHE_LINE // 8, 4
+# In words. Each counter has a cache line: the threads at work, and each region's claimed tasks.
+_AT_WORK, _CLAIMED = 0, _LINE
+_ENTRY = _CLAIMED + _REGIONS * _LINE
+_ARGUMENTS, STEP_WORDS = _ENTRY + 1, _ENTRY + 9 * _LINE
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
 _ENTRY_TYPE = ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()])
 
 # Found through torch, so that it is torch's own OpenMP and the two share one team of threads.
-_FORK = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-binding.add_symbol("logitgate_fork", ctypes.cast(_FORK, ctypes.c_void_p).value)
+_OPENMP = ctypes.CDLL(torch._C.__file__)
+for _name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"):
+    binding.add_symbol(f"torch_{_name}", ctypes.cast(_OPENMP[_name], ctypes.c_void_p).value)
+_own_number = types.ExternalFunction("torch_omp_get_thread_num", types.int32())
+_team_size = types.ExternalFunction("torch_omp_get_num_threads", types.int32())
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 
 
@@ -80,7 +86,9 @@ def _call_on_threads(typing: Any, step: Any, threads: Any) -> Any:
     def write(context: Any, builder: Any, signature: Any, values: Any) -> None:
         given = _entry(builder, values[0]), *values, _INT(0)
         kind = ir.FunctionType(ir.VoidType(), [each.type for each in given])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "logitgate_fork"), given)
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "torch_GOMP_parallel"), given
+        )
 
     return types.void(step, types.int32), write
 
@@ -93,17 +101,28 @@ def _add(typing: Any, place: Any, amount: Any) -> Any:
 
 
 @part
-def claim(step: Pointer) -> int:
-    """The next task that no thread has had. `work` returns once there is none."""
-    task: int = _add(at(step, _CLAIMED), 1)
-    return task
+def claim(step: Pointer, tasks: int) -> int:
+    """A task that no thread has had, or `tasks` if there is none. Only then may `work` return.
+
+    A thread starts in a region of its own, so it mostly reads rows that it wrote a step earlier.
+    """
+    threads = _team_size()
+    regions = min(threads, _REGIONS)
+    home = _own_number() * regions // threads
+    for turn in range(home, home + regions):
+        region = turn % regions
+        task: int = tasks * region // regions + _add(at(step, _CLAIMED + region * _LINE), 1)
+        if task < tasks * (region + 1) // regions:
+            return task
+    return tasks
 
 
 @kernel
 def play(threads: int, steps: np.ndarray) -> None:
     """The first row is for its own use."""
     for row in range(len(steps)):
-        steps[row, _CLAIMED] = steps[row, _AT_WORK] = 0
+        for counter in range(_AT_WORK, _CLAIMED + min(threads, _REGIONS) * _LINE, _LINE):
+            steps[row, counter] = 0
     write_step(at(steps, 0), _play_in_order, (steps,))
     _call_on_threads(at(steps, 0), threads)
 
