@@ -11,6 +11,7 @@ from backends.local.cpu.simd import (
     if_less,
     load,
     prefetch,
+    prefetch_once,
     shifted_left,
     splat,
     store,
@@ -34,13 +35,15 @@ def multiply(
     result: Pointer,
     ahead: Pointer,
     pace: int,
+    is_streamed: bool,
     rows: int,
     lanes: int,
 ) -> None:
     """ROWS rows of `depth` words, times `depth` strips of words, gives ROWS strips.
 
     Row r begins at the element `starts[r]` of `left`, and its words lie `step` words apart. At
-    each depth, `pace` more bytes from `ahead` on are fetched for a later block.
+    each depth, `pace` more bytes from `ahead` on are fetched for a later block, which is the
+    only one to read them if `is_streamed`.
 
     Only the first `rows` and `lanes` are kept. Both are constants, so the compiler drops the rest.
     """
@@ -50,7 +53,10 @@ def multiply(
     r6, r7 = at(left, starts[6]), at(left, starts[7])
     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = splat(0)
     for k in range(depth):
-        if pace:
+        if is_streamed:
+            prefetch_once(ahead, k * pace)
+            prefetch_once(ahead, k * pace + 2 * WIDTH)
+        elif pace:
             prefetch(ahead, k * pace)
             prefetch(ahead, k * pace + 2 * WIDTH)
         words, i = load(right, k * WIDTH, WIDTH), k * step
@@ -101,7 +107,9 @@ def gelu(x: Strip, is_rough: bool) -> Strip:
     The polynomial is a minimax fit to log2 of the normal distribution's tail beyond `size`.
     """
     size = larger(x, splat(0) - x)
-    series = fma(fma(size, splat(-0.000487612555), splat(0.00719428518)), size, splat(-0.0521314583))
+    series = fma(
+        fma(size, splat(-0.000487612555), splat(0.00719428518)), size, splat(-0.0521314583)
+    )
     series = fma(fma(series, size, splat(-0.459620259)), size, splat(-1.1509822))
     series = fma(series, size, splat(-1.0000051))
     tail = rough_exp2(series) if is_rough else exp(series * splat(1 / LOG2_E))

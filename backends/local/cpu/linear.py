@@ -126,9 +126,9 @@ def _work(
                     ahead = at(right, distance)
                     own = at(sums, half * BLOCK)
                     if last - top <= _FEW_ROWS:
-                        _multiply_few(left, starts, right, depth, own, ahead, pace)
+                        _multiply_few(left, starts, right, depth, own, ahead, pace, rows <= ROWS)
                     else:
-                        _multiply_all(left, starts, right, depth, own, ahead, pace)
+                        _multiply_all(left, starts, right, depth, own, ahead, pace, rows <= ROWS)
                 for row in range(min(ROWS, last - top)):
                     place = (top + row) * width + panel * WIDTH
                     value = _activated(at(sums, row * WIDTH), offsets, finish, per_word(left) == 2)
@@ -149,8 +149,9 @@ def _multiply_all(
     sums: Pointer,
     ahead: Pointer,
     pace: int,
+    is_streamed: bool,
 ) -> None:
-    multiply(left, starts, 1, right, depth, sums, ahead, pace, ROWS, WIDTH)
+    multiply(left, starts, 1, right, depth, sums, ahead, pace, is_streamed, ROWS, WIDTH)
 
 
 @body
@@ -162,8 +163,9 @@ def _multiply_few(
     sums: Pointer,
     ahead: Pointer,
     pace: int,
+    is_streamed: bool,
 ) -> None:
-    multiply(left, starts, 1, right, depth, sums, ahead, pace, _FEW_ROWS, WIDTH)
+    multiply(left, starts, 1, right, depth, sums, ahead, pace, is_streamed, _FEW_ROWS, WIDTH)
 
 
 @part

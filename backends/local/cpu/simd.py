@@ -6,6 +6,7 @@ bfloat16, which numba knows as uint16. A word is 32 bits of either: one float32,
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -189,11 +190,17 @@ def lane_sum(builder: Any, strip: Any) -> Any:
     return builder.extract_element(strip, _INT(0))
 
 
-@_instruction(types.void, None, types.intp)
-def prefetch(builder: Any, place: Any, byte: Any) -> None:
-    """Into the second-level cache. The address need not be valid."""
+def _prefetch(builder: Any, place: Any, byte: Any, *, locality: int) -> None:
+    """The address need not be valid."""
     address = builder.gep(builder.bitcast(place, cgutils.voidptr_t), [byte])
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(locality), _INT(1))
+
+
+_hint = _instruction(types.void, None, types.intp)
+prefetch = _hint(partial(_prefetch, locality=2))
+"""Into the second-level cache."""
+prefetch_once = _hint(partial(_prefetch, locality=0 if "+sse4a" in _FEATURES else 2))
+"""For one read, so that it displaces little. Only on AMD's processors, where that was timed."""
 
 
 @intrinsic

@@ -106,9 +106,9 @@ def _score(
     for row in range(ROWS):
         starts[row] = path[min(row, left - 1)] * heads * size
     if count <= _HALF:
-        multiply(keys, starts, 1, turned, depth, scores, scores, 0, ROWS, _HALF)
+        multiply(keys, starts, 1, turned, depth, scores, scores, 0, False, ROWS, _HALF)
     else:
-        multiply(keys, starts, 1, turned, depth, scores, scores, 0, ROWS, WIDTH)
+        multiply(keys, starts, 1, turned, depth, scores, scores, 0, False, ROWS, WIDTH)
 
 
 @part
@@ -189,9 +189,9 @@ def _mix(
                 starts[row] = (top + row) * step
             own = viewed(weights, values)
             if count - top <= _HALF_ROWS:
-                multiply(own, starts, WIDTH, staged, depth, sums, sums, 0, _HALF_ROWS, WIDTH)
+                multiply(own, starts, WIDTH, staged, depth, sums, sums, 0, False, _HALF_ROWS, WIDTH)
             else:
-                multiply(own, starts, WIDTH, staged, depth, sums, sums, 0, ROWS, WIDTH)
+                multiply(own, starts, WIDTH, staged, depth, sums, sums, 0, False, ROWS, WIDTH)
             for row in range(min(ROWS, count - top)):
                 old, new = at(mixed, (index + top + row) * WIDTH), load(sums, row * WIDTH, WIDTH)
                 store(old, 0, WIDTH, fma(load(old, 0, WIDTH), splat(factors[top + row]), new))
