@@ -22,6 +22,7 @@ _CPU_CACHE_BYTES = 640 * 2**20
 @dataclass(frozen=True)
 class Tuning:
     step_tokens: int
+    tokens_beside_replies: int
     encoder_tokens: int
     cheap_rows: int
     """Roughly how many rows of a pass take as long as reading the weights does."""
@@ -29,8 +30,10 @@ class Tuning:
 
 def tuning(device: torch.device) -> Tuning:
     if device.type == "cuda":
-        return Tuning(step_tokens=2048, encoder_tokens=16384, cheap_rows=128)
-    return Tuning(step_tokens=512, encoder_tokens=1536, cheap_rows=12)
+        return Tuning(
+            step_tokens=2048, tokens_beside_replies=2048, encoder_tokens=16384, cheap_rows=128
+        )
+    return Tuning(step_tokens=512, tokens_beside_replies=128, encoder_tokens=1536, cheap_rows=12)
 
 
 def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:

@@ -38,7 +38,12 @@ def language_engines(
         _MAX_CACHE_TOKENS,
     )
     tuning = devices.tuning(device)
-    shared = Limits(tuning.step_tokens, _STEP_READS, running=_STEP_READS)
+    shared = Limits(
+        tuning.step_tokens,
+        _STEP_READS,
+        running=_STEP_READS,
+        tokens_beside_replies=tuning.tokens_beside_replies,
+    )
     # Half is left for snapshots. Sequences run in turn, so more would add no throughput.
     native = replace(shared, running=_NATIVE_RUNNING, total_length=capacity // 2)
     limits = shared if choice.shares_slots else native

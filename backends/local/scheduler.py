@@ -27,12 +27,14 @@ class Step(Generic[SequenceT]):
 @dataclass(frozen=True)
 class Limits:
     step_tokens: int
-    """Bounds a pass's time, and so how long a prefill holds up the running streams."""
+    """Bounds a pass's time."""
     step_reads: int
     """Bounds the memory for logits."""
     running: int
     total_length: int | None = None
     """Bounds the running sequences' lengths, for a runner that copies what they share."""
+    tokens_beside_replies: int | None = None
+    """Bounds how long prompts hold up the replies that are in progress."""
 
 
 class Scheduler(Generic[SequenceT]):
@@ -68,6 +70,8 @@ class Scheduler(Generic[SequenceT]):
         step = Step(self._limits.step_tokens - self._limits.step_tokens // 4)
         self._continue((each for each in self.roster.running if each.gap <= _SHORT_GAP), step)
         step.most_tokens = self._limits.step_tokens
+        if step.members and (beside := self._limits.tokens_beside_replies):
+            step.most_tokens = min(step.most_tokens, step.batch.size + beside)
         admits = True
         for party in self.roster.in_turn():
             self._continue(party.running, step)

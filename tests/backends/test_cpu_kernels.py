@@ -11,9 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from backends.base import Branch
+from backends.base import Branch, Generation, Sampling
+from backends.local.cpu import tapes
+from backends.local.cpu.attention import bundled
 from backends.local.cpu.ops import CpuOps
-from backends.local.ops import Finish
+from backends.local.ops import AttentionOptions, Finish, cut_tiles
+from tests.support.engines import run_together, tokens_of
 from tests.support.kernels import attention_error
 from tests.support.models import load_backend, load_stock, save_tiny
 
@@ -35,6 +38,73 @@ SIZES = st.sampled_from([2, 8, 34, 64, 80])
 def test_attention(loader, dtype, **case):
     error = loader.worker("cpu").call(lambda: attention_error(CpuOps(dtype), **case))
     assert error < (1e-5 if dtype == torch.float32 else 2e-2)
+
+
+@settings(max_examples=60)
+@given(
+    dtype=DTYPES,
+    branches=st.lists(
+        st.tuples(
+            st.sampled_from([127, 128, 200, 256, 300]), st.integers(0, 70), st.integers(1, 5)
+        ),
+        min_size=2,
+        max_size=14,
+    ),
+    group=st.sampled_from([1, 3]),
+    size=SIZES,
+    window=st.sampled_from([None, 17, 150]),
+)
+def test_bundled_attention_is_that_of_each_branch_alone(
+    loader, dtype, branches, group, size, window
+):
+    """A branch leaves the trunk, has some tokens of its own, and ends in its rows."""
+    paths, free = [], 300
+    for fork, own, _ in branches:
+        paths.append(np.r_[:fork, free : free + own])
+        free += own
+
+    def results():
+        torch.manual_seed(0)
+        ops, options = CpuOps(dtype), AttentionOptions(0.3, window)
+        cache = [ops.array(torch.randn(free, 2, size).to(dtype)) for _ in range(2)]
+        queries = [ops.array(torch.randn(rows, 2 * group, size).to(dtype)) for *_, rows in branches]
+
+        def attend(queries, paths):
+            spans = [(len(rows), len(path)) for rows, path in zip(queries, paths, strict=True)]
+            plan = ops.plan(np.concatenate(paths), spans, group, is_causal=True)
+            return ops.attend(np.concatenate(queries), *cache, plan, options)
+
+        apart = [attend([rows], [path]) for rows, path in zip(queries, paths, strict=True)]
+        return attend(queries, paths), np.concatenate(apart)
+
+    np.testing.assert_array_equal(*loader.worker("cpu").call(results))
+
+
+def test_only_tiles_that_share_most_of_their_paths_are_bundled():
+    paths = [np.r_[:200, 300], np.r_[:200, 301], np.r_[:150, 302:350], np.r_[:90, 400:510]]
+    tiles = cut_tiles([(1, len(path)) for path in paths], 1, 8)
+    assert bundled(tiles, np.concatenate(paths))[:, -1].tolist() == [3, 0, 0, 1]
+
+
+async def test_replayed_passes_equal_direct_ones_on_more_threads_than_cores(
+    loader, tmp_path, monkeypatch
+):
+    folder, asked = save_tiny(tmp_path, "qwen3"), Sampling(seed=1)
+    monkeypatch.setattr(tapes, "_KEPT_TAPES", 3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: os.cpu_count() + 5)
+    played, play = [], tapes.play
+    monkeypatch.setattr(tapes, "play", lambda *given: played.append(len(given[1])) or play(*given))
+
+    async def replies(most_rows):
+        monkeypatch.setattr(tapes, "_MOST_ROWS", most_rows)
+        played.clear()
+        work = [Generation([n] * n, 9 * n, asked, alternatives=0) for n in range(1, 8)]
+        results = await run_together(loader, load_backend(loader, folder), work)
+        return list(map(tokens_of, results)), max(played) > 2
+
+    (replayed, has_tapes), (direct, has_any) = await replies(32), await replies(0)
+    assert (has_tapes, has_any) == (True, False)
+    assert replayed == direct
 
 
 @settings(max_examples=60)
@@ -70,7 +140,7 @@ def test_the_kernels_of_a_processor_with_only_avx2():
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "attention or linear"]
     result = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
-    assert "2 passed" in result.stdout, result.stdout
+    assert "3 passed" in result.stdout, result.stdout
 
 
 async def test_a_large_key_bias_costs_no_precision_in_bfloat16(loader, tmp_path):

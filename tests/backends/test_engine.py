@@ -13,9 +13,9 @@ from gateway.constraints.compiler import choice_ebnf
 from schemas.errors import BackendError, UnavailableError
 from tests.support.engines import (
     drain,
-    embeddings_of,
     ids_of,
     is_idle,
+    poison,
     run_together,
     spied,
     tokens_of,
@@ -255,9 +255,7 @@ def test_drafts_grow_while_they_are_right_and_stop_when_they_are_not():
 
 async def test_nan_from_one_chunk_does_not_stay_in_a_shared_prefix(loader, runner, monkeypatch):
     backend, _ = spied(loader, runner, step_tokens=8)
-    embeddings = embeddings_of(runner)
-    monkeypatch.setattr(embeddings.weight, "data", embeddings.weight.clone())
-    embeddings.weight[255] = torch.inf
+    poison(runner, 255, monkeypatch)
     with pytest.raises(BackendError):
         await drain(await backend.generate(Generation([1, 2, 3, 255, *range(10, 30)], 1)))
     assert len(ids_of(await drain(await backend.generate(Generation([1, 2, 3, 4], 2))))) == 2

@@ -8,7 +8,7 @@ import torch
 from backends.base import Branch, Generation, Sampling
 from backends.local.batching import BatchBackend, BatchEngine
 from schemas.errors import BackendError, DeviceMemoryError, UnavailableError
-from tests.support.engines import drain, embeddings_of, ids_of, is_idle, paused, spied
+from tests.support.engines import drain, ids_of, is_idle, paused, poison, spied
 from tests.support.models import load_backend, save_tiny
 
 POISON = 255
@@ -51,9 +51,7 @@ async def test_one_bad_request_in_a_batch_fails_alone(
     if fault == "exception":
         spy.before_forward = explode
     else:
-        embeddings = embeddings_of(runner)
-        monkeypatch.setattr(embeddings.weight, "data", embeddings.weight.clone())
-        embeddings.weight[POISON] = torch.inf
+        poison(runner, POISON, monkeypatch)
     mixed = prompts(6)
     mixed.insert(2, [1, 2, 3, POISON, *range(30, 40)])
     results = await together(loader, backend, mixed)

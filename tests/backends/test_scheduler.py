@@ -17,7 +17,13 @@ CAPACITY = 14
 
 class SchedulerMachine(RuleBasedStateMachine):
     @initialize(
-        limits=st.builds(Limits, st.integers(1, 12), st.integers(1, 5), st.integers(1, 5)),
+        limits=st.builds(
+            Limits,
+            st.integers(1, 12),
+            st.integers(1, 5),
+            st.integers(1, 5),
+            tokens_beside_replies=st.sampled_from([None, 2]),
+        ),
         resumable=st.sampled_from([1, 3]),
         short_gap=st.sampled_from([1, 32]),
     )
@@ -203,3 +209,15 @@ def test_a_flood_of_small_requests_halves_a_long_prompts_pace_at_worst():
             scheduler.add(Sequence([next(numbers)] * 16, 15))
 
     assert steps_until_read(scheduler, long, flood) == 19
+
+
+def test_a_long_prompt_takes_smaller_steps_while_a_reply_is_in_progress():
+    limits = Limits(64, 8, 8, tokens_beside_replies=16)
+    scheduler = Scheduler(PrefixCache(1000), limits, lambda slot: True)
+    chat = Sequence([1], 0)
+    assert steps_until_read(scheduler, chat) == 1
+    chat.tokens.append(1)
+    scheduler.add(Sequence([2] * 500, 499))
+    assert scheduler.plan().batch.size == 1 + 16
+    scheduler.remove(chat)
+    assert scheduler.plan().batch.size == 64

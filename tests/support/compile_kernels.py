@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from backends.local.cuda import kernels
 from backends.local.cuda.ops import CudaOps
-from backends.local.ops import AttentionOptions, Rotation, make_plan
+from backends.local.ops import AttentionOptions, Rotation
 
 CAPABILITY = int(sys.argv[1])
 SHARED_BYTES = {86: 99 * 2**10, 90: 227 * 2**10}[CAPABILITY]
@@ -47,7 +47,7 @@ for name in ("attend", "join", "rotate"):
 ops = CudaOps(torch.device("cpu"), torch.bfloat16)
 for rows, (size, softcap) in zip((1, 99), [(128, None), (256, 50.0)], strict=True):
     queries, keys = (torch.zeros(rows, heads, size, dtype=ops.dtype) for heads in (32, 8))
-    plan = make_plan(ops, np.arange(rows), [(rows, rows)], 4, is_causal=True)
+    plan = ops.plan(np.arange(rows), [(rows, rows)], 4, is_causal=True)
     ops.attend(queries, keys, keys, plan, AttentionOptions(0.1, softcap=softcap))
     rotation = Rotation(32, None if softcap else keys[0, :2], 1e-6)
     ops.rotate(queries.flatten(1), torch.zeros(rows, size), rotation, (keys, keys), plan.slots)

@@ -61,9 +61,16 @@ async def run_together(loader, backend, generations):
     return await asyncio.gather(*tasks)
 
 
-def embeddings_of(runner):
-    is_fused = hasattr(runner, "decoder")
-    return runner.decoder._embed if is_fused else runner._model.get_input_embeddings()
+def poison(runner, token, monkeypatch):
+    """Makes the token's embedding infinite, until the test ends."""
+    if hasattr(runner, "decoder"):
+        monkeypatch.setattr(
+            runner.decoder, "_embeddings", table := runner.decoder._embeddings.copy()
+        )
+    else:
+        weight = runner._model.get_input_embeddings().weight
+        monkeypatch.setattr(weight, "data", table := weight.clone())
+    table[token] = float("inf")
 
 
 def tokens_of(chunks):
