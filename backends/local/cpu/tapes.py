@@ -4,9 +4,10 @@ Such a batch is bound by reading the weights, and memory would idle while Python
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,15 @@ from backends.local.cpu.memory import rows_of
 from backends.local.cpu.steps import STEP_WORDS, play
 from backends.local.ops import Layers, Plan
 
-_MOST_ROWS = 32
+_MOST_ROWS, _MOST_SLOTS = 32, 2**21
 _KEPT_TAPES = 96
 
 
 class Tape:
+    """Steps hold bare addresses, so it keeps alive the results that they write."""
+
     def __init__(self) -> None:
-        self.steps = [np.zeros(STEP_WORDS, np.int64)]
+        self._steps = [np.zeros(STEP_WORDS, np.int64)]
         self._pairs: dict[object, deque[np.ndarray]] = {}
 
     def rows(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -33,6 +36,16 @@ class Tape:
             self._pairs[kind] = deque(rows_of(*kind) for _ in range(2))
         self._pairs[kind].rotate()
         return self._pairs[kind][0]
+
+    def new_step(self) -> np.ndarray:
+        self._steps.append(np.zeros(STEP_WORDS, np.int64))
+        return self._steps[-1]
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """As `play` takes them. The tape is then complete."""
+        steps, self._steps = self._steps, []
+        return np.stack(steps, out=rows_of((len(steps), STEP_WORDS), np.int64))
 
 
 class Launcher:
@@ -49,8 +62,7 @@ class Launcher:
 
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
         if self._tape:
-            self._tape.steps.append(np.zeros(STEP_WORDS, np.int64))
-            kernel(self._tape.steps[-1], *arguments)
+            kernel(self._tape.new_step(), *arguments)
         else:
             kernel(self._single[1], *arguments)
             play(self.threads, self._single)
@@ -64,38 +76,37 @@ class Launcher:
             self._tape = None
 
 
+@dataclass(frozen=True)
 class _Recording:
-    """The steps hold bare addresses, so this keeps alive the inputs and results that they use."""
-
-    def __init__(
-        self, launcher: Launcher, layers: Layers, rows: list[np.ndarray], plan: Plan, room: int
-    ) -> None:
-        self.inputs = [rows_of(each.shape, each.dtype) for each in (*rows, plan.tiles)]
-        self.inputs.append(np.empty(room, np.int64))
-        states, angles, writes, tiles, slots = self.inputs
-        with launcher.recording() as self._tape:
-            self.results = layers(states, angles, writes, replace(plan, slots=slots, tiles=tiles))
-        self.steps = np.stack(
-            self._tape.steps, out=rows_of((len(self._tape.steps), STEP_WORDS), np.int64)
-        )
-        self._tape.steps.clear()
+    tape: Tape
+    inputs: list[np.ndarray]
+    results: tuple[np.ndarray, np.ndarray]
 
 
 class Replayed:
+    """Copies each batch into the inputs of the recording that has its size."""
+
     def __init__(self, launcher: Launcher, layers: Layers) -> None:
         self._launcher, self._layers = launcher, layers
-        self._recordings: LRUCache[tuple[int, int, int], _Recording] = LRUCache(_KEPT_TAPES)
+        self._slots = np.empty(_MOST_SLOTS, np.int64)
+        self._recordings: LRUCache[tuple[int, int], _Recording] = LRUCache(_KEPT_TAPES)
 
     def __call__(
         self, states: np.ndarray, angles: np.ndarray, writes: np.ndarray, plan: Plan
     ) -> tuple[np.ndarray, np.ndarray]:
-        if len(states) > _MOST_ROWS:
+        if len(states) > _MOST_ROWS or len(plan.slots) > _MOST_SLOTS:
             return self._layers(states, angles, writes, plan)
-        rows, room = [states, angles, writes], 4 ** -(-len(plan.slots).bit_length() // 2)
-        if (key := (len(states), len(plan.tiles), room)) not in self._recordings:
-            self._recordings[key] = _Recording(self._launcher, self._layers, rows, plan, room)
-        recording = self._recordings[key]
-        for own, given in zip(recording.inputs, (*rows, plan.tiles, plan.slots), strict=True):
-            own[: len(given)] = given
-        play(self._launcher.threads, recording.steps)
+        given = states, angles, writes, plan.tiles
+        if (size := (len(states), len(plan.tiles))) not in self._recordings:
+            self._recordings[size] = self._record(given, plan)
+        recording, self._slots[: len(plan.slots)] = self._recordings[size], plan.slots
+        for own, values in zip(recording.inputs, given, strict=True):
+            own[:] = values
+        play(self._launcher.threads, recording.tape.steps)
         return recording.results
+
+    def _record(self, like: Sequence[np.ndarray], plan: Plan) -> _Recording:
+        states, angles, writes, tiles = inputs = [rows_of(each.shape, each.dtype) for each in like]
+        plan = replace(plan, slots=self._slots, tiles=tiles)
+        with self._launcher.recording() as tape:
+            return _Recording(tape, inputs, self._layers(states, angles, writes, plan))
