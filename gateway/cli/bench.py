@@ -8,17 +8,14 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing
 from statistics import fmean, median
-from typing import TYPE_CHECKING
 
 from gateway.bench import workloads
+from gateway.bench.client import Target
 from gateway.bench.report import Results
 from gateway.bench.workloads import MAIN_WORKLOADS, WORKLOADS
 from gateway.cli.files import writing
 from gateway.cli.settings import add_client_flags, positive
 from schemas.errors import SetupError
-
-if TYPE_CHECKING:
-    from gateway.bench.client import Target
 
 # vLLM keeps a core busy for a second after its last request.
 _PAUSE_SECONDS = 1.5
@@ -78,8 +75,6 @@ def _server(text: str) -> tuple[str, list[str]]:
 async def _time_servers(
     servers: Mapping[str, Sequence[str]], results: Results, options: argparse.Namespace
 ) -> list[str]:
-    from gateway.bench.client import Target
-
     failed = []
     async with AsyncExitStack() as clients:
         targets = {
@@ -100,7 +95,7 @@ async def _time_servers(
 
 async def _time_workload(
     name: str,
-    targets: Mapping[str, "Target"],
+    targets: Mapping[str, Target],
     rates: dict[str, list[float]],
     options: argparse.Namespace,
 ) -> list[str]:
@@ -144,8 +139,6 @@ def _compare_with_stock(source: str, rounds: int, results: Results) -> None:
 
 
 async def _score_extraction(url: str, options: argparse.Namespace) -> None:
-    from gateway.bench.client import Target
-
     async with aclosing(Target(url, options.api_key_env)) as target:
         if (model := await target.find_model(WORKLOADS["json"], options.model)) is None:
             raise SetupError("The server has no language model.")

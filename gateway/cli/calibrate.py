@@ -13,6 +13,8 @@ from tqdm.asyncio import tqdm
 
 from gateway.cli.files import STANDARD_STREAM, Rows, blaming, is_stream, reading, writing
 from gateway.cli.settings import add_model_flags, loaded, read_settings
+from gateway.decisions.calibration import Outcome
+from gateway.decisions.trials import Labelled, Outcomes, Trial, hold_out
 from gateway.tasks import in_order
 from schemas.calibration import Calibration, Fit
 from schemas.config import DEFAULT_MODELS
@@ -21,7 +23,6 @@ from schemas.errors import SetupError
 
 if TYPE_CHECKING:
     from gateway.decisions.decider import Decider
-    from gateway.decisions.trials import Labelled, Outcomes, Trial
 
 _AT_ONCE = 16
 _DIAGRAM_FORMATS = ("png", "svg", "pdf")
@@ -48,7 +49,6 @@ def _share(text: str) -> float:
 
 def run(options: argparse.Namespace) -> None:
     from gateway.decisions.diagram import draw
-    from gateway.decisions.trials import Labelled, hold_out
 
     settings = read_settings(vars(options) | {"models": [options.model]})
     settings = settings.model_copy(update={"calibration": []})
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> None:
         print("Use it with: logitgate serve", shlex.join(arguments))
 
 
-def _refuse_mixed_thinking(rows: Rows["Labelled"]) -> None:
+def _refuse_mixed_thinking(rows: Rows[Labelled]) -> None:
     first_places: dict[bool, str] = {}
     for place, example in rows:
         first_places.setdefault(example.inquiry.budget != 0, place)
@@ -106,8 +106,8 @@ def _refuse_mixed_thinking(rows: Rows["Labelled"]) -> None:
 
 
 async def _try_each(
-    decider: "Decider", names: list[ReadoutName], rows: Rows["Labelled"], held: list[bool]
-) -> list["Trial"]:
+    decider: "Decider", names: list[ReadoutName], rows: Rows[Labelled], held: list[bool]
+) -> list[Trial]:
     """Readouts are compared on the same examples, so one that refuses any is left out whole."""
     trials: list[Trial] = []
     for name in names:
@@ -121,12 +121,9 @@ async def _try_each(
 
 
 async def _try(
-    decider: "Decider", name: ReadoutName, rows: Rows["Labelled"], held: list[bool]
-) -> "Trial":
-    from gateway.decisions.calibration import Outcome
-    from gateway.decisions.trials import Trial
-
-    async def read(place: str, example: "Labelled") -> "Outcomes":
+    decider: "Decider", name: ReadoutName, rows: Rows[Labelled], held: list[bool]
+) -> Trial:
+    async def read(place: str, example: Labelled) -> Outcomes:
         with blaming(place):
             readings, _ = await decider.read(example.inquiry, name)
         results = zip(example.inquiry.questions, readings, example.labels, strict=True)
@@ -135,19 +132,13 @@ async def _try(
     async with aclosing(in_order((read(*row) for row in rows), _AT_ONCE)) as results:
         with tqdm(results, name, rows.count, unit="example") as progress:
             examples = [each async for each in progress]
-    sides = (
-        [
-            pair
-            for own, is_held in zip(examples, held, strict=True)
-            if is_held == side
-            for pair in own
-        ]
-        for side in (False, True)
-    )
-    return Trial(name, *sides)
+    sides = list(zip(examples, held, strict=True))
+    fitted_on = [pair for own, is_held in sides if not is_held for pair in own]
+    held_out = [pair for own, is_held in sides if is_held for pair in own]
+    return Trial(name, fitted_on, held_out)
 
 
-def _print_table(trials: list["Trial"]) -> None:
+def _print_table(trials: list[Trial]) -> None:
     print(f"{'':20}{'held out':>9}{'':23}{'calibration error':>19}{'log loss':>17}")
     print(f"{'readout':12}{'type':8}{'answers':>9}{'accuracy':>10}{'temperature':>13}", end="")
     print(f"{'before':>11}{'after':>8}{'before':>10}{'after':>7}")

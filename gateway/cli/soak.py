@@ -5,13 +5,11 @@ import asyncio
 import time
 from contextlib import aclosing
 from statistics import median
-from typing import TYPE_CHECKING
 
+from gateway.bench.client import Target
+from gateway.bench.soak import Reading, Soak
 from gateway.cli.settings import add_client_flags, positive
 from schemas.errors import SetupError
-
-if TYPE_CHECKING:
-    from gateway.bench.soak import Reading, Soak
 
 _READINGS = 20
 _SETTLING_SECONDS = 30
@@ -32,9 +30,6 @@ def run(options: argparse.Namespace) -> None:
 
 
 async def _soak(options: argparse.Namespace) -> list[str]:
-    from gateway.bench.client import Target
-    from gateway.bench.soak import Soak
-
     async with aclosing(Target(options.url, options.api_key_env)) as target:
         soak = await Soak.of(target)
         before, start = await soak.read(), time.monotonic()
@@ -69,7 +64,7 @@ async def _soak(options: argparse.Namespace) -> list[str]:
     return [*faults, *(fault for fault, is_found in checks.items() if is_found)]
 
 
-async def _at_rest(soak: "Soak") -> "Reading":
+async def _at_rest(soak: Soak) -> Reading:
     """The last cancellations take a step of the engine to arrive."""
     for _ in range(_SETTLING_SECONDS):
         reading = await soak.read()
