@@ -31,6 +31,11 @@ async def in_order(
         while running:
             yield await running.popleft()
     finally:
-        for task in running:
-            task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
+        await cancel(*running)
+
+
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    """Returns once they have all ended, and drops their errors."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

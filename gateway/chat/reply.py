@@ -8,6 +8,7 @@ from contextlib import aclosing
 from gateway.chat.answer import answer
 from gateway.chat.plan import Plan
 from gateway.chat.turn import Delta, Turn
+from gateway.tasks import cancel
 from schemas.generation import Usage
 
 
@@ -82,6 +83,4 @@ class PlannedReply(Reply):
                     yield arrival
                 arrival.result()
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel(*tasks)

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from gateway.http.admission import Admission
 from gateway.http.bodies import read_json
 from gateway.http.records import CLIENT_LEFT, record_of
+from gateway.tasks import cancel
 from schemas.errors import BrokenOffError, DeadlineError
 
 _RESTARTS = 2
@@ -60,8 +61,8 @@ class JsonRoute(APIRoute):
                 return work.result() if work.done() else Response(status_code=CLIENT_LEFT)
             finally:
                 leaving.cancel()
-                if work.cancel():  # It keeps its place in the queue until it has really ended.
-                    await asyncio.gather(work, return_exceptions=True)
+                if not work.done():  # It keeps its place in the queue until it has really ended.
+                    await cancel(work)
 
         async def handle_in_time(request: Request) -> Response:
             admission: Admission = request.app.state.admission

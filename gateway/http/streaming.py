@@ -15,6 +15,7 @@ from gateway.chat.reply import Reply
 from gateway.chat.turn import Delta
 from gateway.http.errors import reported
 from gateway.http.records import Record
+from gateway.tasks import cancel
 from schemas.generation import ReplyChoice, StreamOptions
 
 HEARTBEAT_SECONDS = 15
@@ -48,7 +49,7 @@ class EventStream:
         async with AsyncExitStack() as work:
             deltas = await work.enter_async_context(aclosing(self._reply.stream()))
             first = asyncio.ensure_future(anext(deltas))
-            work.push_async_callback(_cancel, first)
+            work.push_async_callback(cancel, first)
             await asyncio.wait([first], timeout=HEADER_WAIT_SECONDS)
             if first.done():
                 first.result()
@@ -90,11 +91,6 @@ class EventStream:
             return ServerSentEvent(comment="ping", sep="\n")
         empty = self._shape.piece(Delta(min(self._unfinished)))
         return ServerSentEvent(to_json(self._shape.chunk(empty)).decode(), sep="\n")
-
-
-async def _cancel(task: asyncio.Future[Delta]) -> None:
-    task.cancel()
-    await asyncio.gather(task, return_exceptions=True)
 
 
 def _event(body: Mapping[str, Any]) -> bytes:
