@@ -45,8 +45,7 @@ class Embedder:
             param = f"input[{at}]"
             if len(text) > most and not cuts:
                 raise _too_long(too_many_characters(param, len(text), most), limit, param)
-            text = text[-most:] if request.keeps_end else text[:most]
-            (whole,) = frame.encode([text])
+            (whole,) = frame.encode([request.clip(text, most)])
             if len(whole) > limit and not cuts:
                 raise _too_long(f"{param} has {len(whole)} tokens", limit, param)
             length = frame.length(whole)

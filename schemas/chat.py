@@ -71,8 +71,13 @@ class Message(Wire):
         return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
     @property
+    def parts(self) -> list[ContentPart]:
+        """Empty if the content is a string."""
+        return self.content if isinstance(self.content, list) else []
+
+    @property
     def has_images(self) -> bool:
-        return isinstance(self.content, list) and any(part.image_url for part in self.content)
+        return any(part.image_url for part in self.parts)
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
@@ -152,6 +157,11 @@ class ChatRequest(GenerationRequest):
     @property
     def requires_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
+
+    @property
+    def allows_several_calls(self) -> bool:
+        """A tool that is named is called once."""
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
 
     @property
     def alternatives(self) -> int | None:

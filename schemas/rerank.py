@@ -62,6 +62,9 @@ class Truncation(Wire):
     def keeps_end(self) -> bool:
         return self.truncation_direction == "left"
 
+    def clip(self, text: str, characters: int) -> str:
+        return text[-characters:] if self.keeps_end else text[:characters]
+
     def length(self, models_own: int) -> int:
         asked = self.truncate_prompt_tokens or -1
         return models_own if asked == -1 else min(asked, models_own)

@@ -46,9 +46,7 @@ async def call_plan(model: LanguageModel, request: ChatRequest) -> CallPlan | No
         return None
     shape = model.template.call_format or HERMES
     parameters = {function.name: function.parameters for function in functions}
-    # A tool that is named is called once.
-    is_parallel = request.parallel_tool_calls and isinstance(request.tool_choice, str)
-    source = NATIVE_FORMATS.index(shape), parameters, is_parallel
+    source = NATIVE_FORMATS.index(shape), parameters, request.allows_several_calls
     grammar = await model.constraints.grammar(calls_ebnf, source, "tools")
     # Constrained text could itself start with the bare marker.
     is_marker_enough = shape.marker is not None and request.constraint is None

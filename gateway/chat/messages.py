@@ -1,7 +1,7 @@
 """A request's messages and tools as a chat template takes them."""
 
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
 from gateway.chat.template import TemplateFacts
 from gateway.images import Picture, check_count, decode, refuse_pictures
@@ -28,10 +28,9 @@ def template_inputs(
 
 
 def _pictures(message: Message, at: int) -> list[Picture]:
-    parts = message.content if isinstance(message.content, list) else []
     return [
         Picture.from_url(image.url, f"messages[{at}].content[{place}]", image.detail)
-        for place, part in enumerate(parts)
+        for place, part in enumerate(message.parts)
         if (image := part.image_url)
     ]
 
@@ -58,9 +57,7 @@ def _plain(message: Message, pictures: list[Picture]) -> dict[str, Any]:
     ]
     fields = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": _parts(cast(list[ContentPart], message.content), pictures)
-        if pictures
-        else message.text,
+        "content": _parts(message.parts, pictures) if pictures else message.text,
         "name": message.name,
         "reasoning_content": message.reasoning_content,
         "tool_call_id": message.tool_call_id,

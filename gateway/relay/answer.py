@@ -129,7 +129,7 @@ class RelayedAnswer:
     async def _checked_calls(self) -> list[ToolCall]:
         request, calls = self._request, list(self._calls.values())
         schemas = {function.name: function.parameters for function in request.callable_functions}
-        if not request.parallel_tool_calls or not isinstance(request.tool_choice, str):
+        if not request.allows_several_calls:
             del calls[1:]
         for function in (call["function"] for call in calls):
             if (name := function["name"]) not in schemas:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.images import Picture, check_count
-from schemas.chat import ChatRequest, ContentPart, Message
+from schemas.chat import ChatRequest, Message
 from schemas.embeddings import EmbeddingRequest
 from schemas.errors import InvalidRequestError
 from schemas.wire import Wire, as_text
@@ -39,7 +39,7 @@ def chat_body(request: ChatRequest) -> dict[str, Any]:
     if constraint and constraint.kind in ("regex", "grammar"):
         raise _unenforceable(constraint.param)
     _refuse_others(request, (*_PASSED, *_HANDLED))
-    images = [part for each in request.messages for part in _parts(each) if part.image_url]
+    images = [part for each in request.messages for part in each.parts if part.image_url]
     check_count(images, "messages")
     body = {name: getattr(request, name) for name in request.model_fields_set & set(_PASSED)}
     body["messages"] = [_message(each, at) for at, each in enumerate(request.messages)]
@@ -97,15 +97,13 @@ def _response_format(request: ChatRequest) -> dict[str, Any]:
     fields = {"name": "reply", "schema": constraint.source}
     if request.choices:
         options = {"type": "string", "enum": list(dict.fromkeys(request.choices))}
-        fields["strict"], fields["schema"] = (
-            True,
-            {
-                "type": "object",
-                "properties": {CHOICE_KEY: options},
-                "required": [CHOICE_KEY],
-                "additionalProperties": False,
-            },
-        )
+        fields["strict"] = True
+        fields["schema"] = {
+            "type": "object",
+            "properties": {CHOICE_KEY: options},
+            "required": [CHOICE_KEY],
+            "additionalProperties": False,
+        }
     elif named:
         fields |= named.model_dump(exclude={"definition"}, exclude_unset=True)
     return {"type": "json_schema", "json_schema": fields}
@@ -115,12 +113,8 @@ def _strictness(strict: bool | None) -> dict[str, bool]:
     return {} if strict is None else {"strict": strict}
 
 
-def _parts(message: Message) -> list[ContentPart]:
-    return message.content if isinstance(message.content, list) else []
-
-
 def _message(message: Message, at: int) -> dict[str, Any]:
-    for place, part in enumerate(_parts(message)):
+    for place, part in enumerate(message.parts):
         if part.image_url:  # The upstream must fetch nothing for a client either.
             Picture.from_url(part.image_url.url, f"messages[{at}].content[{place}]")
     written = message.model_dump(exclude_unset=True, exclude={"tool_calls"})

@@ -49,8 +49,7 @@ class Reranker:
     ) -> tuple[Judge, list[list[Pair]]]:
         query, length, framer = request.query, self.backend.context_length, self.family.framer
         if most := request.query_max_length:
-            keep = most * MAX_CHARACTERS_PER_TOKEN
-            query = query[-keep:] if request.keeps_end else query[:keep]
+            query = request.clip(query, most * MAX_CHARACTERS_PER_TOKEN)
         limit = length * MAX_CHARACTERS_PER_TOKEN
         if len(query) > limit:
             cause = too_many_characters(query_name, len(query), limit)

@@ -47,7 +47,7 @@ class Windows:
     def __init__(self, judge: Judge, request: RerankRequest, query_name: str) -> None:
         self._frame = judge.frame
         self._query_name = query_name
-        self._keeps_end = request.keeps_end
+        self._request = request
         # KaLM reads the query apart from the window, and `truncate_prompt_tokens` counts both.
         self._length = request.length(judge.length + judge.query_tokens)
         self._is_shortened = self._length < judge.length + judge.query_tokens
@@ -83,7 +83,7 @@ class Windows:
         if self._limit:
             keep = self._limit * MAX_CHARACTERS_PER_TOKEN
             keep = min(keep, MAX_CHARACTERS) if self._clips else keep
-            text = text[-keep:] if self._keeps_end else text[:keep]
+            text = self._request.clip(text, keep)
         self._require(MAX_CHARACTERS, len(text), f"characters in `{name}`", name, CUT_DOCUMENT)
         return text
 
@@ -95,7 +95,7 @@ class Windows:
             raise self._no_room(self._fixed + kept, f"{self._query_name} and {name}")
         places = starts(kept, room)
         self._require(MAX_WINDOWS_EACH, len(places), f"windows in `{name}`", name, CUT_DOCUMENT)
-        offset, size = length - kept if self._keeps_end else 0, min(room, kept)
+        offset, size = length - kept if self._request.keeps_end else 0, min(room, kept)
         return [frame.window(tokens, offset + place, size) for place in places]
 
     def _no_room(self, needed: int, subject: str) -> ContextLengthError:
