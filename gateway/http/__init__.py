@@ -1,1 +1,1 @@
-"""The HTTP interface: thin routes over the chat, decision and rerank services."""
+"""The HTTP interface: thin routes over the gateway's services."""

@@ -14,7 +14,7 @@ from gateway.tasks import in_order
 from schemas.errors import ContextLengthError, InvalidRequestError
 from schemas.rerank import RerankRequest
 
-# The language engine serves in order of arrival, so a large request joins its queue in parts.
+# An upstream may serve in order of arrival, so a large request reaches the backend in parts.
 _PART_TOKENS = 2048
 _PARTS_AT_ONCE = 2
 

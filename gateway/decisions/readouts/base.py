@@ -1,3 +1,5 @@
+"""What a readout is given, and what it gives back."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol

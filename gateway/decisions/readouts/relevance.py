@@ -27,11 +27,10 @@ class Relevance:
             return await self._margins(situation, query, options, (situation.param, param))
 
         async def answers(query: str) -> float:
-            return (
-                (await self._margins(situation, query, [state], (param, situation.param)))[0]
-                if query
-                else 0
-            )
+            if not query:
+                return 0
+            (margin,) = await self._margins(situation, query, [state], (param, situation.param))
+            return margin
 
         # With no two descriptions to weigh, the question is a query that the state may answer.
         no, yes = options
