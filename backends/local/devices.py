@@ -17,6 +17,8 @@ from schemas.errors import BackendError, DeviceMemoryError, SetupError, without_
 logger = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 640 * 2**20
+# For graphs, activations, and sampling a full step over a large vocabulary.
+_GPU_WORKING_BYTES = 2 * 2**30
 
 
 @dataclass(frozen=True)
@@ -118,10 +120,11 @@ def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
 def cache_capacity(
     device: torch.device, token_bytes: int, context_length: int, gpu_share: float
 ) -> int:
-    """Tokens to cache: that share of a GPU's free memory; on a CPU, 640 MiB or a context."""
+    """Tokens to cache: that share of a GPU's spare memory; on a CPU, 640 MiB or a context."""
     token_bytes = max(token_bytes, 1)
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(device)[0] * gpu_share) // token_bytes
+        free = torch.cuda.mem_get_info(device)[0]
+        return int(max(free - _GPU_WORKING_BYTES, free / 2) * gpu_share) // token_bytes
     wanted = max(_CPU_CACHE_BYTES // token_bytes, context_length)
     return min(wanted, psutil.virtual_memory().available // 2 // token_bytes)

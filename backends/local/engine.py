@@ -104,7 +104,7 @@ class LanguageEngine:
             self._extend(job, logits, rows[len(forced) :], first)
         if job.is_done:
             self.remove(job)
-        elif first is not None and self._cheap_rows:
+        elif first is not None and self._cheap_rows and not job.finish_reason:
             running = len(self.scheduler.roster.running)
             # A row makes everyone's step longer, and a right guess saves this job a step.
             job.guess(running / (running + self._cheap_rows), self._draft_rows // running)

@@ -71,13 +71,14 @@ def pick(logits: Tensor, samplers: Sequence[Sampler], *, may_wait: bool = True) 
 
     Unless it `may_wait`, it never reads a value, so a GPU's queue of work is not drained.
     """
-    methods: defaultdict[Method, list[int]] = defaultdict(list)
+    # By `top_k` too, since the order in which `topk` gives ties depends on it.
+    methods: defaultdict[tuple[Method, int | None], list[int]] = defaultdict(list)
     for row, sampler in enumerate(samplers):
-        is_sorted = sampler.settings.top_k is not None or not may_wait
-        drawing = _draw_from_sorted if is_sorted else _draw_by_rejection
-        methods[_best if sampler.settings.is_greedy else drawing].append(row)
+        top_k = sampler.settings.top_k
+        drawing = _draw_by_rejection if top_k is None and may_wait else _draw_from_sorted
+        methods[(_best, None) if sampler.settings.is_greedy else (drawing, top_k)].append(row)
     tokens = torch.empty(len(samplers), dtype=torch.long, device=logits.device)
-    for method, rows in methods.items():
+    for (method, _), rows in methods.items():
         if len(methods) == 1:
             return method(logits, samplers)
         places = on_device(rows, logits.device)
@@ -94,10 +95,8 @@ def _draw_from_sorted(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
     device, size = logits.device, logits.shape[-1]
     settings = [(s.settings.temperature, s.settings.top_p, s.settings.min_p) for s in samplers]
     temperature, top_p, min_p = on_device(settings, device, torch.float32).split(1, 1)
-    counts = [min(size, sampler.settings.top_k or size) for sampler in samplers]
-    best, ids = logits.topk(max(counts))
-    is_beyond = torch.arange(max(counts), device=device) >= on_device(counts, device)[:, None]
-    weights = (best / temperature).masked_fill_(is_beyond, -torch.inf).softmax(-1)
+    best, ids = logits.topk(min(size, samplers[0].settings.top_k or size))
+    weights = (best / temperature).softmax(-1)
     is_in_nucleus = (weights.cumsum(-1) - weights <= top_p) | (top_p == 1)
     weights *= is_in_nucleus & (weights >= weights[:, :1] * min_p)
     cumulative = weights.cumsum(-1)

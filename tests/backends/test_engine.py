@@ -239,6 +239,18 @@ def test_drafts_change_no_reply(
     assert replies(1000) == replies(0)
 
 
+@pytest.mark.parametrize("max_tokens", [50, 55, 56])
+async def test_a_reply_that_ends_in_forced_text_gets_no_draft(loader, runner, max_tokens):
+    backend, spy = spied(loader, runner, cheap_rows=1000)
+    grammar, sampling = Grammar('root ::= ([ab] "-key-value")+ "."'), Sampling(logit_bias={97: 99})
+    await drain(
+        await backend.generate(
+            Generation([5], max_tokens, sampling, grammar=grammar, alternatives=0)
+        )
+    )
+    assert max(len(span.slots) for batch in spy.batches for span in batch.spans) <= 1 + max_tokens
+
+
 def test_drafts_grow_while_they_are_right_and_stop_when_they_are_not():
     def lengths(text, row_cost):
         drafter, counts = Drafter(), []

@@ -67,6 +67,12 @@ def assert_same(results, expected):
             assert top == pytest.approx(row.topk(5).values.tolist(), abs=TOLERANCE)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "granite", "mamba"])
+def test_half_precision_changes_no_familys_runner(loader, tmp_path, family):
+    backend = load_backend(loader, save_tiny(tmp_path, family), dtype="bfloat16")
+    assert type(backend.engine.runner) is (NativeRunner if family in NATIVE else FlatRunner)
+
+
 def test_each_family_gets_the_fastest_runner_that_is_exact(subject):
     fastest = FusedRunner if subject.name in FUSED else FlatRunner
     assert type(subject.runner) is (NativeRunner if subject.name in NATIVE else fastest)

@@ -94,3 +94,10 @@ def test_presence_and_frequency_count_only_the_reply():
     logits = torch.zeros(4)
     sampler.adjust(logits)
     assert logits.tolist() == [0, -0.75, -1.0, 7.0]
+
+
+def test_another_rows_top_k_does_not_reorder_ties():
+    logits = torch.randn(2, 5000, generator=torch.Generator().manual_seed(0)).round()
+    for seed in range(50):
+        own, other = (Sampler(Sampling(seed=seed, top_k=count), []) for count in (20, 90))
+        assert pick(logits, [own, other])[0] == pick(logits[:1], [own])[0]

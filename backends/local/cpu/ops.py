@@ -25,7 +25,8 @@ class CpuOps:
         self._weights = Arena()
 
     def reserve(self, shape: Sequence[int]) -> Tensor:
-        return reserve(shape, self.dtype)
+        # The cast changes nothing, except that the check in float32 then widens the cache too.
+        return reserve(shape, self.dtype).to(self.dtype)
 
     def array(self, tensor: Tensor) -> np.ndarray:
         is_half = tensor.dtype == torch.bfloat16

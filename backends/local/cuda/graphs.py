@@ -4,8 +4,9 @@ Attention reads its work from a table, so one graph serves any batch up to its s
 drafts, forced tokens and short prompts alike.
 """
 
+import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from backends.local.runners.layout import Layout
 DECODE_WIDTH = 16
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _MOST_SLOTS = 2**22
+# torch allows a process one capture at a time, and each GPU has a thread.
+_CAPTURING = threading.Lock()
 _TILE_FIELDS = len(Tile._fields)
 
 
@@ -50,14 +53,14 @@ class Graphs:
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         # Compiling and first allocations can't be captured. Running a pass twice does no harm.
-        side, main = torch.cuda.Stream(), torch.cuda.current_stream()
+        side, main = self._side_stream, torch.cuda.current_stream()
         side.wait_stream(main)
         with torch.cuda.stream(side):
             work()
         main.wait_stream(side)
         graph = torch.cuda.CUDAGraph()
         # Another GPU's thread may be using CUDA meanwhile.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+        with _CAPTURING, torch.cuda.graph(graph, self._pool, side, "thread_local"):  # type: ignore[arg-type]
             result = work()
         self._pool = graph.pool()
 
@@ -66,6 +69,11 @@ class Graphs:
             return result
 
         return replay
+
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        """torch's default for captures belongs to whichever GPU captured first."""
+        return torch.cuda.Stream(self._inputs.device)
 
     def _bounds(self, size: int) -> list[int]:
         return [3 * size, 4 * size, (4 + _TILE_FIELDS * self._tiles_a_row) * size]
