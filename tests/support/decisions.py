@@ -4,7 +4,6 @@ from gateway.decisions import dialects
 from gateway.loading.models import load_models
 from schemas.config import Settings
 from schemas.systemone import SystemOneRequest
-from tests.support.engines import embeddings_of
 from tests.support.models import save_tiny
 from tests.support.vision import small_tokenizer
 
@@ -54,7 +53,11 @@ def shares(answers):
 
 def computed_tokens(backend):
     """A list that gets the size of each pass that the model runs from now on."""
-    sizes = []
-    embeddings = embeddings_of(backend.engine.runner)
-    embeddings.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+    sizes, runner = [], backend.engine.runner
+    if hasattr(runner, "decoder"):
+        forward = runner.forward
+        runner.forward = lambda batch: sizes.append(batch.size) or forward(batch)
+    else:  # The native runner may compute more than its batch.
+        embeddings = runner._model.get_input_embeddings()
+        embeddings.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
     return sizes
