@@ -4,22 +4,20 @@ logitgate serve Qwen/Qwen3-0.6B
 python examples/reasoning.py [BUDGET]
 
 A model that doesn't think, such as the default one, goes straight to the answer. The server is at
-LOGITGATE_BASE_URL, by default http://127.0.0.1:8000/v1.
+LOGITGATE_BASE_URL, by default http://127.0.0.1:8000.
 """
 
 import os
 import sys
 
-from openai import OpenAI
+from openai import APIConnectionError, OpenAI
 
+URL = os.environ.get("LOGITGATE_BASE_URL", "http://127.0.0.1:8000").rstrip("/").removesuffix("/v1")
 QUESTION = "A train leaves at 9:40 and takes 85 minutes. Does it arrive before 11:00?"
 
 
 def main(budget: int) -> None:
-    client = OpenAI(
-        base_url=os.environ.get("LOGITGATE_BASE_URL", "http://127.0.0.1:8000/v1"),
-        api_key=os.environ.get("LOGITGATE_API_KEY", "unused"),
-    )
+    client = OpenAI(base_url=f"{URL}/v1", api_key=os.environ.get("LOGITGATE_API_KEY", "unused"))
     model = next(each.id for each in client.models.list() if each.kind == "language model")
     stream = client.chat.completions.create(
         model=model,
@@ -44,4 +42,7 @@ def main(budget: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 200)
+    try:
+        main(int(sys.argv[1]) if sys.argv[1:] else 200)
+    except APIConnectionError:
+        sys.exit(f"No server answers at {URL}. Start one with `make serve`.")

@@ -3,7 +3,7 @@
 pip install ./integrations/langchain
 python examples/retrieval.py ["your question"]
 
-The server is at LOGITGATE_BASE_URL, by default http://127.0.0.1:8000/v1.
+The server is at LOGITGATE_BASE_URL, by default http://127.0.0.1:8000.
 """
 
 import re
@@ -13,6 +13,7 @@ from langchain_core.documents import Document
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_logitgate import ChatLogitgate, LogitgateRerank
+from openai import APIConnectionError
 
 QUESTION = "How long does it take to get my money back for an order?"
 HELP_PAGES = {
@@ -60,4 +61,7 @@ def main(question: str) -> None:
 
 
 if __name__ == "__main__":
-    main(" ".join(sys.argv[1:]) or QUESTION)
+    try:
+        main(" ".join(sys.argv[1:]) or QUESTION)
+    except APIConnectionError:
+        sys.exit("No server answers. Start one with `make serve`.")

@@ -2,14 +2,15 @@
 
 python examples/triage.py ["a ticket" ...]
 
-The server is at LOGITGATE_BASE_URL, by default http://127.0.0.1:8000/v1.
+The server is at LOGITGATE_BASE_URL, by default http://127.0.0.1:8000.
 """
 
 import os
 import sys
 
-from openai import OpenAI
+from openai import APIConnectionError, OpenAI
 
+URL = os.environ.get("LOGITGATE_BASE_URL", "http://127.0.0.1:8000").rstrip("/").removesuffix("/v1")
 TEAMS = {
     "billing": "Charges, invoices and refunds",
     "shipping": "Parcels and delivery",
@@ -26,10 +27,7 @@ LEAST_CONFIDENCE = 0.3
 
 
 def main(tickets: list[str]) -> None:
-    client = OpenAI(
-        base_url=os.environ.get("LOGITGATE_BASE_URL", "http://127.0.0.1:8000/v1"),
-        api_key=os.environ.get("LOGITGATE_API_KEY", "unused"),
-    )
+    client = OpenAI(base_url=f"{URL}/v1", api_key=os.environ.get("LOGITGATE_API_KEY", "unused"))
     question = {
         "type": "choice",
         "instructions": "Which team should handle this?",
@@ -44,4 +42,7 @@ def main(tickets: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or TICKETS)
+    try:
+        main(sys.argv[1:] or TICKETS)
+    except APIConnectionError:
+        sys.exit(f"No server answers at {URL}. Start one with `make serve`.")

@@ -22,7 +22,6 @@ Prompt = str | list[TokenId]
 class CompletionRequest(GenerationRequest):
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
         **GenerationRequest.unsupported,
-        "prompt_logprobs": Unsupported(nearest="choice_logprobs"),
         "suffix": Unsupported(("",)),
     }
 

@@ -65,6 +65,7 @@ class GenerationRequest(ConstrainedRequest):
         "best_of": Unsupported((1,), "n"),
         "use_beam_search": Unsupported((False,), "n"),
         "include_stop_str_in_output": Unsupported((False,), "stop"),
+        "prompt_logprobs": Unsupported(nearest="choice_logprobs"),
         # The defaults of vLLM, then those of llama.cpp.
         **neutral_at(
             bad_words=[],
@@ -75,6 +76,7 @@ class GenerationRequest(ConstrainedRequest):
             spaces_between_special_tokens=True,
         ),
         **neutral_at(id_slot=-1, mirostat=0, n_probs=0, timings_per_token=False, typical_p=1),
+        **neutral_at(dry_multiplier=0, xtc_probability=0),
         "repeat_last_n": Unsupported((-1,), "repetition_penalty"),
         "truncate_prompt_tokens": Unsupported(),
     }

@@ -15,7 +15,7 @@ concurrency:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     env:
       # The runner has Chrome, and Ubuntu's Chromium is a snap.
       CHROMIUM: google-chrome

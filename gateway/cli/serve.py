@@ -28,7 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE", help="a TOML file of settings")
     _add_operation_flags(parser)
     add_model_flags(parser)
-    add("--served-model-name", nargs="+", metavar="NAME", help="names to serve the models under")
+    add(
+        "--served-model-name",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help="names to serve models under",
+    )
     add("--max-model-len", metavar="TOKENS", help="a context shorter than the model's own")
     add("--chat-template", metavar="FILE", help="a Jinja chat template, or a file that holds one")
     add("--cache-tokens", metavar="TOKENS", help="the size of each language model's cache")

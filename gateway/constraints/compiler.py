@@ -26,6 +26,9 @@ _CACHE_CHARACTERS = 16 * 2**20
 _VERBATIM = r"""("(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*)"""
 _ROOT = re.compile(rf"{_VERBATIM}|(?<![\w.-])root(?![\w.-])")
 _ANY_CHARACTER = re.compile(rf"{_VERBATIM}|(?<![\w.-])\.")
+_EMPTY_ALTERNATIVE = re.compile(
+    rf"{_VERBATIM}|(::=|[(|])(?=(?:\s|#.*)*+(?:[|)]|\Z|[\w.-]++\s*::=))"
+)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|.)")
 
 
@@ -64,7 +67,8 @@ def choice_ebnf(options: Sequence[str]) -> str:
 
 
 def from_gbnf(text: str) -> str:
-    """In llama.cpp, `.` is any character and a hex escape has two digits. In xgrammar, neither."""
+    """Unlike xgrammar, llama.cpp has `.`, two-digit hex escapes and empty alternatives."""
+    text = _EMPTY_ALTERNATIVE.sub(lambda found: found[1] or f'{found[2]} ""', text)
     text = _ESCAPE.sub(lambda found: rf"\u00{found[1]}" if found[1] else found[0], text)
     return _ANY_CHARACTER.sub(lambda found: found[1] or character_class(EVERYTHING), text)
 

@@ -1,6 +1,7 @@
 """Every failure leaves as OpenAI's error body."""
 
 import logging
+from http import HTTPStatus
 from typing import cast
 
 from fastapi import FastAPI, Request
@@ -56,8 +57,10 @@ class ErrorBodies:
 
 async def _respond(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
-        body = InvalidRequestError(f"{request.method} {request.url.path}: {error.detail}").body()
-        return JSONResponse(body, error.status_code, error.headers)
+        message = f"{request.method} {request.url.path}: {error.detail}"
+        if error.status_code == HTTPStatus.NOT_FOUND and not request.url.path.startswith("/v1/"):
+            message += ". An OpenAI client's base URL ends in /v1."
+        return JSONResponse(InvalidRequestError(message).body(), error.status_code, error.headers)
     return error_response(error, record_of(request.scope))
 
 

@@ -87,7 +87,7 @@ def serve(registry: Registry, listener: Listener, options: ServerOptions) -> Non
     names = ", ".join(registry.models)
     example = _example(registry, listener.url)
     if options.api_key:
-        example += ' -H "Authorization: Bearer $KEY"'
+        example += ' -H "Authorization: Bearer $LOGITGATE_API_KEY"'
     ready = f"Ready at {listener.url} with {names}. Open that for the playground, or try:"
     print(f"{ready}\n\n  {example}\n", flush=True)
     try:

@@ -112,7 +112,9 @@ def test_the_flags_of_vllm_and_a_shutdown_that_lets_a_stream_finish(tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text("{{ messages[0].content }}\n", "utf-8-sig", newline="\r\n")
     flags = f"--tokenizer {SMOLLM} --chat-template {template} --max-model-len 400"
-    with launched(folder, *flags.split(), "--served-model-name", "a", "b") as server:
+    with launched(
+        folder, *flags.split(), "--served-model-name", "b", "c", "--served-model-name", "a"
+    ) as server:
         reply = server.chat("one two", model="b", ignore_eos=True)
         assert reply["model"] == "b"
         assert (reply["usage"]["prompt_tokens"], reply["usage"]["total_tokens"]) == (2, 400)

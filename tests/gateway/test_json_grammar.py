@@ -199,6 +199,14 @@ def test_llama_cpps_escapes_and_dot():
     assert r"ABC.\x41.é" in language
 
 
+@pytest.mark.parametrize(
+    "rule", ['| "||"', '"||" |', '("||" | ) # | )', '( # (\n | "||")', '"||" | other\nother ::=']
+)
+def test_llama_cpps_empty_alternatives(rule):
+    language = Language(from_gbnf(f'root ::= "a" rest\nrest ::= {rule}\nunused ::= "b"'))
+    assert [text in language for text in ("a", "a||", "a|", "ab")] == [True, True, False, False]
+
+
 small = st.integers(0, 3)
 names = st.sampled_from("abc")
 leaves = st.booleans() | st.fixed_dictionaries(

@@ -173,3 +173,9 @@ def test_health_and_the_api_description(server):
     assert server.http.get("/health").json() == {"status": "ok"}
     schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
     assert "choice_logprobs" in schemas["ChatRequest"]["properties"]
+
+
+def test_a_base_url_without_v1_gets_a_hint(server):
+    response = server.http.post("/chat/completions", json={})
+    assert response.status_code == 404
+    assert "ends in /v1" in response.json()["error"]["message"]
