@@ -66,7 +66,7 @@ export class Panel {
     // On a phone, the reply is under the form.
     this.#output.parentElement.scrollIntoView({ block: "nearest" });
     try {
-      const notes = await this.#task.run(this.request(), signal);
+      const notes = await this.#task.run(this.#requestOrClear(), signal);
       const seconds = (performance.now() - started) / 1000;
       this.#report([...notes, `${seconds.toFixed(2)} s`].filter(Boolean).join(" · "));
     } catch (error) {
@@ -74,6 +74,16 @@ export class Panel {
       else this.#report("", error.message);
     }
     this.#showBusy(false);
+  }
+
+  /** An earlier reply would look like the answer to a form that was never sent. */
+  #requestOrClear() {
+    try {
+      return this.request();
+    } catch (error) {
+      this.#output.replaceChildren();
+      throw error;
+    }
   }
 
   async #stop() {
