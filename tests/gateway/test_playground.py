@@ -214,7 +214,7 @@ def test_a_schema_is_enforced_to_the_last_digit_or_refused(visit, real):
         schema.fill(text)
         playground.press("Run")
         expect(playground.error).to_contain_text(reason)
-        expect(playground.output).to_have_text("")
+        expect(playground.output).to_have_text("", use_inner_text=True)
 
 
 def test_each_type_of_question_gets_its_bars(visit, real):
