@@ -93,7 +93,9 @@ def _work(
     left = at(inputs, 0)
     depth, halves = columns // per_word(left), 2 if finish == _GATED else 1
     row_blocks = -(-rows * depth * 4 // _INPUT_BYTES)
-    row_blocks += row_blocks % 2 if row_blocks > 1 else 0
+    if row_blocks > 1:  # With an even count, two threads share no block.
+        row_blocks += row_blocks % 2
+    is_streamed = rows <= ROWS  # Each weight is then read once.
     block_rows = -(-rows // (row_blocks * ROWS)) * ROWS
     # With more shares than threads, one that is held up delays the others little. But each share
     # starts with a wait for memory, which a few rows' work doesn't hide.
@@ -119,16 +121,16 @@ def _work(
                     else:
                         prefetch(at(narrow, place), 0)
                 distance = halves * depth * WIDTH + (top - first) // ROWS * depth * pace // 4
-                if rows <= ROWS:  # Bound by memory, it can't afford to fetch another's share.
+                if is_streamed:  # Bound by memory, it can't afford to fetch another's share.
                     distance = _NEAR_WORDS
                 for half in range(halves):
                     right = at(weights, (panel * halves + half) * depth * WIDTH)
                     ahead = at(right, distance)
                     own = at(sums, half * BLOCK)
                     if last - top <= _FEW_ROWS:
-                        _multiply_few(left, starts, right, depth, own, ahead, pace, rows <= ROWS)
+                        _multiply_few(left, starts, right, depth, own, ahead, pace, is_streamed)
                     else:
-                        _multiply_all(left, starts, right, depth, own, ahead, pace, rows <= ROWS)
+                        _multiply_all(left, starts, right, depth, own, ahead, pace, is_streamed)
                 for row in range(min(ROWS, last - top)):
                     place = (top + row) * width + panel * WIDTH
                     value = _activated(at(sums, row * WIDTH), offsets, finish, per_word(left) == 2)

@@ -99,7 +99,8 @@ class Replayed:
         given = states, angles, writes, plan.tiles
         if (size := (len(states), len(plan.tiles))) not in self._recordings:
             self._recordings[size] = self._record(given, plan)
-        recording, self._slots[: len(plan.slots)] = self._recordings[size], plan.slots
+        recording = self._recordings[size]
+        self._slots[: len(plan.slots)] = plan.slots
         for own, values in zip(recording.inputs, given, strict=True):
             own[:] = values
         play(self._launcher.threads, recording.tape.steps)
