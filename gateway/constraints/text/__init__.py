@@ -1,0 +1,1 @@
+"""From regular expressions, formats and lengths to rules."""
