@@ -1,1 +1,0 @@
-"""From regular expressions, formats and lengths to rules."""
