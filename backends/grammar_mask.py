@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 
 import numpy as np
 import xgrammar
@@ -9,8 +10,8 @@ import xgrammar
 from backends.vocabulary import Vocabulary
 from schemas.errors import BackendError, InvalidRequestError
 
-# Masks are computed between steps, so every other request waits for them. Each earns the time to
-# try about every token once, and a reply may overdraw that by a little.
+# Masks are computed on the engine's thread, so every other request waits for them. Each earns
+# the time to try about every token once, and a reply may overdraw that by a little.
 MASK_SECONDS_PER_TOKEN = 6e-7
 MASK_OVERDRAFT_SECONDS = 0.5
 
@@ -40,6 +41,7 @@ class GrammarMask:
         self._matcher = xgrammar.GrammarMatcher(grammar)
         self._index = index
         self._bits = np.empty_like(index.stop_bits)
+        self._previews: list[tuple[int, np.ndarray]] = []
         self._overdraft = 0.0
         self._refresh()
 
@@ -54,12 +56,33 @@ class GrammarMask:
         return self._bits
 
     def allows(self, token: int) -> bool:
-        return bool(self._bits[0, token >> 5] >> (token & 31) & 1)
+        return _allows(self._bits, token)
+
+    @property
+    def previews(self) -> list[np.ndarray]:
+        """The mask after each token that `preview` has passed and `accept` has not."""
+        return [bits for _, bits in self._previews]
+
+    def preview(self, draft: Sequence[int]) -> int:
+        """Works out the masks along a draft. Returns how many of its tokens the grammar allows."""
+        self._previews, bits = [], self._bits
+        for token in draft:
+            if _allows(self._index.stop_bits, token) or not _allows(bits, token):
+                break
+            self._matcher.accept_token(token)
+            self._fill(bits := np.empty_like(bits))
+            self._previews.append((token, bits))
+        if self._previews:
+            self._matcher.rollback(len(self._previews))
+        return len(self._previews)
 
     def accept(self, token: int) -> None:
         if not self._matcher.accept_token(token):
             raise BackendError("The sampled token breaks the grammar.")
-        self._refresh()
+        if self._previews and self._previews[0][0] == token and self._previews[0][1].any():
+            self._bits = self._previews.pop(0)[1]
+        else:
+            self._refresh()
 
     def jump(self, limit: int) -> list[int]:
         """Accepts the text that must come next, in the tokens that the tokenizer gives it.
@@ -99,11 +122,19 @@ class GrammarMask:
         return self._index.vocabulary.spell(text) if is_last else None
 
     def _refresh(self) -> None:
+        self._previews = []
+        self._fill(self._bits)
+        if not self._bits.any():
+            raise InvalidRequestError("This model has no tokens that spell the required text.")
+
+    def _fill(self, bits: np.ndarray) -> None:
         start = time.thread_time()
-        self._matcher.fill_next_token_bitmask(self._bits)
+        self._matcher.fill_next_token_bitmask(bits)
         earned = MASK_SECONDS_PER_TOKEN * len(self._index.vocabulary)
         self._overdraft = max(0, self._overdraft + time.thread_time() - start - earned)
         if self._overdraft > MASK_OVERDRAFT_SECONDS:
             raise InvalidRequestError("The grammar is too ambiguous: its masks take too long.")
-        if not self._bits.any():
-            raise InvalidRequestError("This model has no tokens that spell the required text.")
+
+
+def _allows(bits: np.ndarray, token: int) -> bool:
+    return bool(bits[0, token >> 5] >> (token & 31) & 1)

@@ -1,4 +1,7 @@
 import os
 
-# Triton reads it when it is first imported, which torch or xgrammar may do.
-os.environ.setdefault("TRITON_INTERPRET", "1")
+import torch
+
+# Triton reads it when it is first imported, which xgrammar or a later use of torch may do.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -4,14 +4,12 @@ A model runs on a flat, unpadded batch shaped (1, tokens), and is handed an `att
 knows which tokens belong together. transformers passes it down to every attention layer.
 """
 
-from functools import cache, partial
 from typing import Any, Protocol
 
-import numpy as np
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from backends.local.ops import AttentionOptions, Ops, Spans
+from backends.local.ops import AttentionOptions, HeadShape, Ops, Planner
 
 FLAT_ATTENTION = "logitgate"
 
@@ -46,14 +44,13 @@ class Attend(Protocol):
 class PlannedAttention:
     """Serves one pass of transformers' layers, whose heads need not all be grouped alike."""
 
-    def __init__(self, ops: Ops, slots: np.ndarray, spans: Spans, *, is_causal: bool) -> None:
-        self.spans, self._ops = spans, ops
-        self._plan = cache(partial(ops.plan, slots, spans, is_causal=is_causal))
+    def __init__(self, ops: Ops, planner: Planner) -> None:
+        self._ops, self._planner = ops, planner
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        ops, plan = self._ops, self._plan(query.shape[1] // key.shape[1])
+        ops, plan = self._ops, self._planner(HeadShape.of(query, key, value))
         queries, keys, values = (ops.array(each.to(key.dtype)) for each in (query, key, value))
         return ops.tensor(ops.attend(queries, keys, values, plan, options)).to(query.dtype)
 

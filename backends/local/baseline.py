@@ -16,9 +16,9 @@ class StockModel:
 
     def __init__(self, source: str) -> None:
         device = devices.choose_device("auto")
-        dtype = devices.choose_dtype("auto", device)
         with loading(source):
             checkpoint = open_checkpoint(source)
+            dtype = devices.choose_dtype("auto", device, checkpoint.config.model_type)
             self._tokenizer = load_tokenizer(checkpoint.folder)
             self._model: Any = load_weights(
                 AutoModelForCausalLM, checkpoint.fetch_weights(), device, dtype

@@ -1,6 +1,7 @@
 """Three ways to run an encoder on many texts: unpadded (if bidirectional), padded, and alone."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import accumulate, chain
 from typing import Any
 
@@ -11,11 +12,11 @@ from transformers import PreTrainedModel
 
 from backends.base import Pair
 from backends.local.attention import FLAT_ATTENTION, NotFlatError, PlannedAttention
-from backends.local.devices import on_device
-from backends.local.fused_encoder import FusedLayers
-from backends.local.ops import ops_for
+from backends.local.device_ops import ops_for
 from backends.local.packing import leave_checkpoint
 from backends.local.pooling import Pooling
+from backends.local.tiles import spans_of
+from backends.local.transfers import on_device
 
 Encode = Callable[[Sequence[Pair]], Tensor]
 """Returns one row for each text."""
@@ -69,12 +70,14 @@ class PaddedEncoder:
 
     def _run(self, pairs: Sequence[Pair]) -> Tensor:
         filler = getattr(self._model.config, "pad_token_id", None) or 0
-        ids, mask = padded([torch.tensor(pair.ids, device=self._device) for pair in pairs], filler)
+        ids, mask = padded([torch.tensor(pair.ids) for pair in pairs], filler)
         inputs = {"input_ids": ids, "attention_mask": mask}
         if pairs[0].type_ids:
-            types = [torch.tensor(pair.type_ids, device=self._device) for pair in pairs]
+            types = [torch.tensor(pair.type_ids) for pair in pairs]
             inputs["token_type_ids"] = padded(types)[0]
-        output = self._model(**inputs)
+        output = self._model(
+            **{name: on_device(each, self._device) for name, each in inputs.items()}
+        )
         if self._pool is None:
             logits: Tensor = output.logits
             return logits
@@ -86,7 +89,7 @@ class FlatEncoder:
     """Takes over the model: after this, it only runs flat batches."""
 
     def __init__(self, model: PreTrainedModel, pool: Pool | None) -> None:
-        if _is_causal(model):
+        if is_causal(model):
             raise NotFlatError("its attention is causal")
         self._model, self._pool = model, pool
         self._device = model.device
@@ -101,8 +104,10 @@ class FlatEncoder:
 
     def fuse(self) -> None:
         """For a model that is built like BERT."""
+        from backends.local.fused_encoder import FusedLayers
+
         base: Any = self._model.base_model
-        base.encoder = FusedLayers(self._model, first_only=self._pool is None)
+        base.encoder = FusedLayers(self._model, self._lengths, first_only=self._pool is None)
         if getattr(base, "pooler", None) is not None:
             base.pooler.float()
         leave_checkpoint(self._model)
@@ -128,7 +133,7 @@ class FlatEncoder:
                 module.float()
 
     def __call__(self, pairs: Sequence[Pair]) -> Tensor:
-        self._lengths = [len(pair.ids) for pair in pairs]
+        self._lengths[:] = [len(pair.ids) for pair in pairs]
         first = self._first_position
         rows = {
             "input_ids": list(chain.from_iterable(pair.ids for pair in pairs)),
@@ -139,9 +144,10 @@ class FlatEncoder:
             name: on_device(np.array([row]), self._device) for name, row in rows.items() if row
         }
         # Each text sees all of itself, or its window, and no other.
-        slots, spans = np.arange(sum(self._lengths)), [(each, each) for each in self._lengths]
-        attend = PlannedAttention(self._ops, slots, spans, is_causal=False)
-        output = self._model(**inputs, attend=attend)
+        ops, spans = self._ops, spans_of(self._lengths, self._lengths)
+        slots = ops.indices(np.arange(sum(self._lengths)))
+        planner = cache(partial(ops.plan, slots, spans, is_causal=False))
+        output = self._model(**inputs, attend=PlannedAttention(ops, planner))
         if self._pool is None:
             logits: Tensor = output.logits
             return logits
@@ -149,11 +155,11 @@ class FlatEncoder:
 
     def _keep_first_tokens(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """(1, tokens, hidden) becomes (pairs, 1, hidden): a batch of one-token sequences."""
-        starts = [0, *accumulate(self._lengths[:-1])]
+        starts = on_device([0, *accumulate(self._lengths[:-1])], self._device)
         return tuple(states[0, starts].unsqueeze(1).float() for states in inputs)
 
 
-def _is_causal(model: PreTrainedModel) -> bool:
+def is_causal(model: PreTrainedModel) -> bool:
     """A config that says so overrides the layers, as it does in transformers."""
     if (stated := getattr(model.config, "is_causal", None)) is not None:
         return bool(stated)

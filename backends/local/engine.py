@@ -1,175 +1,208 @@
-"""One step of continuous batching: plan, run the model, then sample or score."""
+"""One step of continuous batching: plan, run the model, then sample or score.
+
+On a GPU the engine works one step ahead. It plans and launches a pass before it has seen the
+tokens of the pass before, with placeholders that the device fills in. While that pass runs, it
+reads those tokens, advances the grammars, and queues the sampling that needs their masks.
+"""
 
 import logging
-import math
-from collections.abc import Iterator
+import time
+import traceback
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 
-from backends.base import Chunk, Token
-from backends.local.devices import failed_pass, is_out_of_memory, on_device
-from backends.local.jobs import Decoding, Job, Scoring
+from backends.local.cpu.drawing import draw_tokens
+from backends.local.devices import failed_pass, is_out_of_memory
+from backends.local.flights import Flight
+from backends.local.jobs import Decoding, Job
 from backends.local.prefix_cache import PrefixCache
 from backends.local.runners.base import Runner
-from backends.local.sampling import pick
-from backends.local.scheduler import Limits, Scheduler
+from backends.local.sampling import Drawing
+from backends.local.scheduler import Limits, Scheduler, Step
 from backends.local.worker import Letter
 from schemas.errors import LogitgateError
 
 logger = logging.getLogger(__name__)
 
-# Widening all the logits at once would take longer than the model's head does.
-_BLOCK_ROWS = 8
+T = TypeVar("T")
+
+# Roughly how long a GPU idles if the host waits for one step's tokens before it plans the next.
+_IDLE_SECONDS, _IDLE_SECONDS_PER_JOB = 3e-4, 2e-5
+# A GPU can make tokens faster than the event loop can send them one by one, and the two threads
+# share the interpreter. So each running reply adds this much to the time between deliveries.
+_DELIVERY_SECONDS_PER_JOB = 2e-4
 
 
 class LanguageEngine:
-    def __init__(self, runner: Runner, limits: Limits, cheap_rows: int = 0) -> None:
-        """With `cheap_rows`, it drafts. That needs a runner which can resume anywhere."""
-        self._cheap_rows, self._draft_rows = cheap_rows, limits.step_reads // 2
+    def __init__(
+        self,
+        runner: Runner,
+        limits: Limits,
+        cheap_rows: int = 0,
+        *,
+        draw: Drawing = draw_tokens,
+        pass_seconds: float | None = None,
+    ) -> None:
+        """With `cheap_rows`, it drafts. With `pass_seconds`, a small pass's time, it works ahead.
+
+        Both need a runner that can resume anywhere.
+        """
         self.runner = runner
         self.scheduler: Scheduler[Job] = Scheduler(
             PrefixCache(runner.capacity), limits, runner.can_resume
         )
+        self._cheap_rows, self._draft_rows = cheap_rows, limits.step_reads // 2
+        self._draw, self._pass_seconds = draw, pass_seconds
+        self._live: set[Job] = set()
+        self._flight: Flight | None = None
+        self._letters: list[Letter] = []
+        self._undelivered: set[Decoding] = set()
+        self._delivered_at = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.roster.parties)
+        # A pass whose jobs have all left has filled slots, which must still prove to be finite.
+        return bool(self._live or self._flight)
 
     def add(self, job: Job) -> None:
+        self._live.add(job)
         self.scheduler.add(job)
 
     def remove(self, job: Job) -> None:
+        self._live.discard(job)
         self.scheduler.remove(job)
 
     def step(self) -> list[Letter]:
-        step = self.scheduler.plan()
-        for job in step.members:
-            job.mailbox.ticket.start()
-        readers = [(job, rows) for job, rows in step.members.items() if rows]
-        scoring = {job: rows for job, rows in readers if isinstance(job, Scoring)}
-        decoding = {job: rows for job, rows in readers if isinstance(job, Decoding)}
-        try:  # No job changes here, so all of it can be run again.
-            logits = self.runner.forward(step.batch)
-            chosen = _choose(_choosing(decoding), logits, is_checked=True)
-            scores = self._scores(scoring, logits)
-        except torch.AcceleratorError:
-            raise  # No later pass would work.
-        except Exception as error:
-            if self.scheduler.retry(step, needs_less=is_out_of_memory(error)):
-                logger.warning("Running a pass again in halves, after %s", type(error).__name__)
-                return []
-            return [self._fail(job, error) for job in step.members]
-        letters = list(self._record(scores))
-        for job, rows in decoding.items():
-            try:
-                letters.append((job.mailbox, self._decode(job, logits, rows, chosen.get(job))))
-            except torch.AcceleratorError:
-                raise
-            except Exception as error:
-                letters.append(self._fail(job, error))
+        self._advance()
+        self._deliver()
+        letters, self._letters = self._letters, []
         return letters
 
-    def _fail(self, job: Job, error: Exception) -> Letter:
-        self.scheduler.abandon(job)
-        return job.mailbox, error if isinstance(error, LogitgateError) else failed_pass(error)
+    def _advance(self) -> None:
+        earlier, self._flight = self._flight, None
+        holders = self._add_placeholders(earlier) if earlier else []
+        step = self.scheduler.plan()
+        step.batch.drawn = earlier and earlier.drawn
+        for job in step.members:
+            job.mailbox.ticket.start()
+        logits = _outcome(lambda: self.runner.forward(step.batch)) if step.batch.size else None
+        for job in holders:
+            job.tokens.pop()
+        if earlier:
+            is_void = isinstance(logits, Exception) or not earlier.is_finite()
+            if is_void:  # The next step starts from known tokens, and finds out who is at fault.
+                self.scheduler.undo(step)
+            self._land(earlier)
+            if is_void:
+                return
+        if isinstance(logits, Exception):
+            self._retry(step, logits)
+        elif logits is not None:
+            self._sample(step, logits)
 
-    def _scores(
-        self, jobs: dict[Scoring, list[int]], logits: Tensor
-    ) -> dict[Scoring, list[dict[int, float]]]:
-        if not jobs:
-            return {}
-        wanted = {job: list(zip(rows, job.unscored, strict=False)) for job, rows in jobs.items()}
-        cells = [(row, t) for reads in wanted.values() for row, tokens in reads for t in tokens]
-        rows, columns = map(list, zip(*cells, strict=True))
-        logprobs = iter(_logprobs(logits, rows, columns, self.runner.exact(rows, columns)))
-        return {
-            job: [{token: next(logprobs) for token in tokens} for _, tokens in reads]
-            for job, reads in wanted.items()
-        }
+    def _add_placeholders(self, flight: Flight) -> list[Decoding]:
+        holders = [job for job in flight.choosers if job.room > 1 and job in self._live]
+        for job in holders:
+            job.tokens.append(~flight.choosers[job])
+        return holders
 
-    def _record(self, scores: dict[Scoring, list[dict[int, float]]]) -> Iterator[Letter]:
-        for job, logprobs in scores.items():
-            job.logprobs += logprobs
-            if not job.unscored:
-                self.remove(job)
-                yield job.mailbox, None
+    def _sample(self, step: Step[Job], logits: torch.Tensor) -> None:
+        flight = _outcome(lambda: Flight(step, self._live, logits, self.runner, self._draw))
+        if isinstance(flight, Exception):
+            self._retry(step, flight)
+        # After a draft, nobody knows where the reply ends until the results are in.
+        elif step.is_retry or flight.has_drafts or self._pays_to_wait(flight.choosers):
+            self._land_and_draft(flight)
+        else:
+            self._flight = flight
 
-    def _decode(self, job: Decoding, logits: Tensor, rows: list[int], first: int | None) -> Chunk:
-        """The rows are those of its forced tokens, of its `first` choice, and of its draft."""
-        forced = job.unreported
-        for token, row in zip(forced, rows, strict=False):
-            job.report(_describe(token, logits[row], job.generation.alternatives))
-        if first is not None:
-            self._extend(job, logits, rows[len(forced) :], first)
-        if job.is_done:
-            self.remove(job)
-        elif first is not None and self._cheap_rows and not job.finish_reason:
+    def _pays_to_wait(self, jobs: Collection[Decoding]) -> bool:
+        """Whether drafts and jumps, which need the last token, save more than idling costs."""
+        if self._pass_seconds is None:
+            return True
+        idle = _IDLE_SECONDS + _IDLE_SECONDS_PER_JOB * len(jobs)
+        if idle > self._pass_seconds:
+            return False
+        drafts = self._longest_draft() > 0
+        chances = sum(job.chance_of_more(drafts=drafts) for job in jobs)
+        return chances * self._pass_seconds > idle * len(jobs)
+
+    def _longest_draft(self) -> int:
+        running = len(self.scheduler.roster.running)
+        return self._draft_rows // running if self._cheap_rows and running else 0
+
+    def _land_and_draft(self, flight: Flight) -> None:
+        self._land(flight)
+        jobs = [job for job in flight.choosers if job in self._live and not job.finish_reason]
+        if flight.is_finite() and (most := self._longest_draft()) and self._pays_to_wait(jobs):
             running = len(self.scheduler.roster.running)
-            # A row makes everyone's step longer, and a right guess saves this job a step.
-            job.guess(running / (running + self._cheap_rows), self._draft_rows // running)
-        return job.take_chunk()
+            for job in jobs:
+                try:
+                    # A row makes everyone's step longer, and a right guess saves this job a step.
+                    job.guess(running / (running + self._cheap_rows), most)
+                except Exception as error:
+                    self._fail(job, error)
 
-    def _extend(self, job: Decoding, logits: Tensor, rows: list[int], token: int) -> None:
-        """Chooses tokens for as long as they are the draft's, since only then is a row valid."""
-        guesses: list[int | None] = [*job.take_draft(), None]
-        for at, (row, drafted) in enumerate(zip(rows, guesses, strict=False)):
-            if at:
-                token = _choose({job: row}, logits)[job]
-            computed = len(job.tokens)
-            job.append(_describe(token, logits[row], job.generation.alternatives), drafted)
-            if token != drafted or job.finish_reason or len(job.tokens) > computed + 1:
-                break
-        self.scheduler.rewind(job, computed)
+    def _land(self, flight: Flight) -> None:
+        """Hands the step's results to its jobs."""
+        if not flight.is_finite():
+            self._retry(flight.step, FloatingPointError("the logits are not finite"))
+            return
+        for scoring, logprobs in flight.scores():
+            scoring.logprobs += logprobs
+            if not scoring.unscored and scoring in self._live:
+                self.remove(scoring)
+                self._letters.append((scoring.mailbox, None))
+        for job, tokens in flight.replies():
+            if job not in self._live:
+                continue
+            if job in flight.choosers and not job.draft:
+                self.scheduler.resolve(job, tokens[-1].id)
+            try:
+                valid = job.receive(tokens)
+            except Exception as error:
+                self._fail(job, error)
+                continue
+            if valid is not None:
+                self.scheduler.rewind(job, valid)
+            if job.is_done:
+                self.remove(job)
+                self._letters.append((job.mailbox, job.take_chunk()))
+            elif job.has_delivered:
+                self._undelivered.add(job)
+            else:
+                self._letters.append((job.mailbox, job.take_chunk()))
+
+    def _deliver(self) -> None:
+        now = time.monotonic()
+        interval = _DELIVERY_SECONDS_PER_JOB * len(self._undelivered)
+        if self._pass_seconds is None or now >= self._delivered_at + interval or not self._live:
+            jobs = [job for job in self._undelivered if job in self._live]
+            self._letters += [(job.mailbox, job.take_chunk()) for job in jobs]
+            self._undelivered, self._delivered_at = set(), now
+
+    def _retry(self, step: Step[Job], error: Exception) -> None:
+        if self.scheduler.retry(step, needs_less=is_out_of_memory(error)):
+            logger.warning("Running a pass again in halves, after %s", type(error).__name__)
+        else:
+            for job in self._live & step.members.keys():
+                self._fail(job, error)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        self._live.discard(job)
+        self.scheduler.abandon(job)
+        reason = error if isinstance(error, LogitgateError) else failed_pass(error)
+        self._letters.append((job.mailbox, reason))
 
 
-def _choosing(jobs: dict[Decoding, list[int]]) -> dict[Decoding, int]:
-    """Those that have read the row after their last token, with that row."""
-    places = {job: len(job.unreported) for job in jobs if not job.finish_reason}
-    return {job: jobs[job][at] for job, at in places.items() if at < len(jobs[job])}
-
-
-def _logprobs(
-    logits: Tensor, rows: list[int], tokens: list[int], exact: Tensor | None
-) -> list[float]:
-    """Rounded logits would move a probability by up to 0.1 with whatever else is in the batch."""
-    cells = logits[rows, tokens]
-    values = cells.float()
-    if exact is not None:
-        # One that rounds to something else was capped or scaled after the head.
-        values = torch.where(exact.to(cells.dtype) == cells, exact, values)
-    places, columns = torch.tensor([rows, tokens], device=logits.device)
-    totals = []
-    for number, block in enumerate(logits.split(_BLOCK_ROWS)):
-        widened, is_here = block.to(torch.float32, copy=True), places // _BLOCK_ROWS == number
-        widened[places[is_here] % _BLOCK_ROWS, columns[is_here]] = values[is_here]
-        totals.append(widened.logsumexp(-1))
-    return (values - torch.cat(totals)[places]).tolist()
-
-
-def _choose(
-    jobs: dict[Decoding, int], logits: Tensor, *, is_checked: bool = False
-) -> dict[Decoding, int]:
-    """It waits for the device once: the check of the logits comes back with the tokens."""
-    # A copy: jobs with the same tokens share a row, and log-probabilities need it raw.
-    restricted = logits.index_select(
-        0, on_device([*jobs.values()], logits.device, torch.long)
-    ).float()
-    for job, row in zip(jobs, restricted, strict=True):
-        job.restrict(row)
-    tokens = pick(restricted, [job.sampler for job in jobs], may_wait=logits.is_cpu)
-    if is_checked:
-        tokens = torch.cat([tokens, logits.amax(-1).double()])
-    numbers = tokens.tolist()
-    if not all(map(math.isfinite, numbers)):
-        raise FloatingPointError("the logits are not finite")
-    return dict(zip(jobs, map(int, numbers), strict=False))
-
-
-def _describe(token: int, logits: Tensor, alternatives: int | None) -> Token:
-    if alternatives is None:
-        return Token(token)
-    logprobs = logits.float().log_softmax(-1)
-    values, ids = logprobs.topk(min(alternatives, len(logprobs)))
-    top = list(zip(ids.tolist(), values.tolist(), strict=True))
-    return Token(token, logprobs[token].item(), top)
+def _outcome(work: Callable[[], T]) -> T | Exception:
+    """The result, or the error if it is one that the device survives."""
+    try:
+        return work()
+    except torch.AcceleratorError:
+        raise
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the failed pass's memory.
+        return error

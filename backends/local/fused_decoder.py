@@ -18,9 +18,10 @@ from backends.local.ops import (
     Finish,
     Layers,
     Linear,
-    Logits,
     Ops,
+    Pass,
     Plan,
+    Planner,
     Rotation,
 )
 from backends.local.packing import is_stock, leave_checkpoint
@@ -49,11 +50,10 @@ class FusedDecoder:
     """Takes the model's layers, one by one so that no weight is held twice."""
 
     def __init__(self, model: Any, shapes: list[LayerShape], ops: Ops, positions: int) -> None:
-        self.ops, self.shapes = ops, shapes
-        self.group: int = model.config.num_attention_heads // shapes[0].key_heads
+        self.ops, self.shapes, self.positions = ops, shapes, positions
         self.device: torch.device = model.device
         self._epsilon = float(model.config.rms_norm_eps)
-        self._rotary, self._positions = model.model.rotary_emb, positions
+        self._rotary = model.model.rotary_emb
         self._layers = [self._fuse(model.model.layers.pop(0), shape) for shape in shapes]
         self._last_norm = ops.wide(model.model.norm.weight)
         self._head: Any = model.get_output_embeddings()
@@ -77,7 +77,7 @@ class FusedDecoder:
         return _Layer(
             first_norm=ops.wide(layer.input_layernorm.weight),
             project=joined(Finish.PLAIN, attention.q_proj, attention.k_proj, attention.v_proj),
-            rotation=Rotation(self.group * shape.key_heads, scales, self._epsilon),
+            rotation=Rotation(shape.heads, scales, self._epsilon),
             attention=AttentionOptions(attention.scaling, shape.window),
             merge=joined(Finish.ADDED, attention.o_proj),
             second_norm=ops.wide(layer.post_attention_layernorm.weight),
@@ -85,10 +85,16 @@ class FusedDecoder:
             contract=joined(Finish.ADDED, mlp.down_proj),
         )
 
-    def over(self, caches: list[tuple[Array, Array]]) -> Logits:
+    def over(self, caches: list[tuple[Array, Array]]) -> Pass:
+        """Its pass over those caches. The one result is the states that `logits` takes."""
         layers = self.ops.repeatable(partial(self._run_layers, caches))
         # No sequence is longer than its cache.
-        return partial(self._logits, layers, self._angles(min(self._positions, len(caches[0][0]))))
+        return partial(self._states, layers, self._angles(min(self.positions, len(caches[0][0]))))
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The head's result, in float32."""
+        ops, is_module = self.ops, isinstance(self._head, nn.Module)
+        return self._head(states) if is_module else ops.tensor(self._head(ops.array(states)))
 
     def _run_layers(
         self,
@@ -113,20 +119,18 @@ class FusedDecoder:
         normalised = self.ops.rms_norm(states, layer.second_norm, self._epsilon)
         layer.contract(layer.expand(normalised), states)
 
-    def _logits(
-        self, layers: Layers, angles: Array, columns: Array, reads: Array, plan: Plan
-    ) -> Tensor:
-        ops, epsilon = self.ops, self._epsilon
+    def _states(
+        self, layers: Layers, angles: Array, columns: Array, reads: Array, planner: Planner
+    ) -> list[Tensor]:
+        ops = self.ops
         tokens, positions, writes = columns
         states = ops.wide(ops.tensor(self._embeddings[tokens]))
+        plan = planner(self.shapes[0].head_shape(ops))
         states, mixed = layers(states, angles[positions], writes, plan)
-        # All NaN if any row is. One that isn't read would otherwise spoil the cache unseen.
         with np.errstate(invalid="ignore"):
-            states = states[reads] + (states * 0).sum()
+            states = states[reads] + (states * 0).sum()  # All NaN if any row is.
         self._finish(self._layers[-1], states, mixed[reads])
-        states = ops.rms_norm(states, self._last_norm, epsilon)
-        is_module = isinstance(self._head, nn.Module)
-        return self._head(ops.tensor(states)) if is_module else ops.tensor(self._head(states))
+        return [ops.tensor(ops.rms_norm(states, self._last_norm, self._epsilon))]
 
     def _angles(self, count: int) -> Array:
         """A table by position."""

@@ -6,18 +6,11 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from backends.local.cpu.ops import CpuOps
-from backends.local.ops import AttentionOptions, Finish, Linear
-from backends.local.packing import is_stock
-
-_FAMILIES = ("bert", "electra", "roberta", "xlm_roberta")
-
-
-def is_like_bert(model: PreTrainedModel) -> bool:
-    return is_stock(model, _FAMILIES) and model.config.hidden_act == "gelu"
+from backends.local.ops import AttentionOptions, Finish, HeadShape, Linear
+from backends.local.tiles import spans_of
 
 
 @dataclass(frozen=True)
@@ -35,13 +28,18 @@ class _Layer:
 class FusedLayers(nn.Module):
     """Stands in for the model's `encoder`. Its states are float32."""
 
-    def __init__(self, model: Any, *, first_only: bool) -> None:
-        """With `first_only`, it gives only each text's first state, shaped (texts, 1, hidden)."""
+    def __init__(self, model: Any, lengths: list[int], *, first_only: bool) -> None:
+        """The caller keeps the lengths of each pass's texts in `lengths`.
+
+        With `first_only`, it gives only each text's first state, shaped (texts, 1, hidden).
+        """
         super().__init__()
         self._ops = CpuOps(model.get_input_embeddings().weight.dtype)
-        self._first_only = first_only
-        self._heads = model.config.num_attention_heads
-        self._options = AttentionOptions((model.config.hidden_size // self._heads) ** -0.5)
+        self._lengths, self._first_only = lengths, first_only
+        heads = model.config.num_attention_heads
+        size = model.config.hidden_size // heads
+        self._shape = HeadShape(heads, heads, size, size, self._ops.dtype)
+        self._options = AttentionOptions(size**-0.5)
         self._layers = list(map(self._fuse, model.base_model.encoder.layer))
 
     def _fuse(self, layer: Any) -> _Layer:
@@ -64,19 +62,18 @@ class FusedLayers(nn.Module):
             second_norm=norm(layer.output.LayerNorm),
         )
 
-    def forward(
-        self, embeddings: Tensor, *, attend: Any, **_: Any
-    ) -> BaseModelOutputWithPastAndCrossAttentions:
-        ops, lengths = self._ops, [length for _, length in attend.spans]
+    def forward(self, embeddings: Tensor, **_: Any) -> BaseModelOutputWithPastAndCrossAttentions:
+        ops, lengths = self._ops, self._lengths
         states, inputs = ops.wide(embeddings[0]), ops.array(embeddings[0].to(ops.dtype))
         slots = np.arange(len(states))
-        plan = ops.plan(slots, attend.spans, 1, is_causal=False)
+        plan = ops.plan(slots, spans_of(lengths, lengths), self._shape, is_causal=False)
         for layer in self._layers:
             keys, values = self._by_head(layer.key(inputs)), self._by_head(layer.value(inputs))
             if self._first_only and layer is self._layers[-1]:
                 firsts = [0, *accumulate(lengths[:-1])]
                 states, inputs = states[firsts], inputs[firsts]
-                plan = ops.plan(slots, [(1, each) for each in lengths], 1, is_causal=False)
+                spans = spans_of([1] * len(lengths), lengths)
+                plan = ops.plan(slots, spans, self._shape, is_causal=False)
             mixed = ops.attend(
                 self._by_head(layer.query(inputs)), keys, values, plan, self._options
             )
@@ -87,4 +84,4 @@ class FusedLayers(nn.Module):
         return BaseModelOutputWithPastAndCrossAttentions(result)
 
     def _by_head(self, rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(len(rows), self._heads, -1)
+        return rows.reshape(len(rows), self._shape.heads, -1)

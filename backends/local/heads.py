@@ -39,7 +39,7 @@ class WatchedHead(nn.Module):
         logits: Tensor = self.linear(states)
         return logits
 
-    def exact(self, states: Tensor, tokens: list[int]) -> Tensor:
+    def exact(self, states: Tensor, tokens: Tensor) -> Tensor:
         """The logit of each token, from the row of `states` in the same place."""
         logits = torch.linalg.vecdot(states.float(), self.weight[tokens].float())
         return cast(Tensor, logits if self.bias is None else logits + self.bias[tokens])

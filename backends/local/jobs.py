@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from backends.base import Branch, Chunk, Generation, Token
 from backends.grammar_mask import GrammarMask
 from backends.local import sequences
 from backends.local.drafts import Drafter
-from backends.local.sampling import Sampler, apply_mask, ban
+from backends.local.sampling import Draw, Sampler
 from backends.local.worker import Mailbox
 from schemas.generation import FinishReason
+
+# Roughly how often forced text follows a token that was chosen under a grammar.
+_JUMP_CHANCE = 0.3
 
 
 class Decoding(sequences.Sequence):
@@ -20,28 +21,20 @@ class Decoding(sequences.Sequence):
         prompt, scope = generation.prompt, generation.cache_scope
         super().__init__(list(prompt), len(prompt) - 1, scope, generation.images, mailbox.ticket)
         self.generation = generation
-        self.sampler = Sampler(generation.sampling, prompt, generation.replied)
         self.mailbox = mailbox
         self.finish_reason: FinishReason | None = None
         self.draft: list[int] = []
+        self.reported = len(prompt)
+        self.unreported: list[int] = []
+        """Forced tokens that wait for their log-probabilities."""
+        self.room = generation.max_tokens
+        """How many more tokens the reply may have."""
+        self.has_delivered = False
+        self._sampler = Sampler(generation)
         self._drafter = Drafter()
         self._mask: GrammarMask | None = None
         self._jumps = False
-        self._reported = len(prompt)
         self._outbox: list[Token] = []
-
-    @property
-    def _length(self) -> int:
-        return len(self.tokens) - len(self.draft)
-
-    @property
-    def _room(self) -> int:
-        return len(self.generation.prompt) + self.generation.max_tokens - self._length
-
-    @property
-    def unreported(self) -> list[int]:
-        """Forced tokens that wait for their log-probabilities."""
-        return self.tokens[self._reported : self._length]
 
     @property
     def is_done(self) -> bool:
@@ -49,66 +42,93 @@ class Decoding(sequences.Sequence):
 
     def constrain(self, mask: GrammarMask, *, jumps: bool) -> None:
         self._mask, self._jumps = mask, jumps
-        self._follow_grammar()
+        self._follow_grammar(mask)
 
-    def restrict(self, logits: Tensor) -> None:
-        """Applies all of the request's rules to its row of logits, in place."""
-        generation = self.generation
-        self.sampler.adjust(logits)
-        if generation.banned_tokens:
-            ban(generation.banned_tokens, logits)
-        if generation.max_tokens - self._room < generation.min_tokens:
-            ban(generation.stop_tokens, logits)
-        if self._mask is not None:
-            apply_mask(self._mask.bits, logits)
+    def draws(self, rows: list[int]) -> list[Draw]:
+        """How to choose from the row after its last token, and from those after its draft's."""
+        sampler, mask = self._sampler, self._mask
+        draws = [sampler.draw(rows[0], mask.bits if mask else None)]
+        if len(rows) > 1:
+            masks = mask.previews if mask else [None] * len(rows)
+            for row, token, bits in zip(rows[1:], self.draft, masks, strict=False):
+                sampler = sampler.after(token)
+                draws.append(sampler.draw(row, bits, follows=token))
+        return draws
+
+    def receive(self, tokens: list[Token]) -> int | None:
+        """Takes its forced tokens as they were described, and then the results of its draws.
+
+        If that settles a draft, it returns how many of the computed positions are still valid.
+        """
+        if forced := len(self.unreported):
+            self._report(tokens[:forced])
+            self.unreported, tokens = self.unreported[len(tokens) :], tokens[forced:]
+        if not tokens:
+            return None
+        if not self.draft:
+            self._append(tokens[0], None)
+            return None
+        guesses: list[int | None] = [*self.draft, None]
+        del self.tokens[-len(self.draft) :]
+        self.draft, self.read_from = [], 0
+        for token, drafted in zip(tokens, guesses, strict=False):
+            valid = len(self.tokens)
+            self._append(token, drafted)
+            if token.id != drafted or self.finish_reason or len(self.tokens) > valid + 1:
+                break
+        return valid
+
+    def chance_of_more(self, *, drafts: bool) -> float:
+        """How likely it is that knowing its next token lets the step after take more than one."""
+        return max(_JUMP_CHANCE * self._jumps, self._drafter.chance(self.tokens) if drafts else 0)
 
     def guess(self, row_cost: float, most: int) -> None:
-        self.draft = self._drafter.draft(self.tokens, row_cost)[: min(most, self._room - 1)]
+        draft = self._drafter.draft(self.tokens, row_cost)[: min(most, self.room - 1)]
+        self.draft = draft[: self._mask.preview(draft)] if self._mask else draft
         self.tokens += self.draft
 
-    def take_draft(self) -> list[int]:
-        del self.tokens[self._length :]
-        draft, self.draft = self.draft, []
-        return draft
-
-    def append(self, token: Token, drafted: int | None) -> None:
-        """Adds the token that the model chose, and any that must follow it."""
-        self._drafter.learn(token.id, drafted)
-        self.read_from = len(self.tokens)
-        self._extend([token.id])
-        self.report(token)
-        if token.id in self.generation.stop_tokens:
-            self.finish_reason = "stop"
-            return
-        if self._mask is not None:
-            self._mask.accept(token.id)
-        self._follow_grammar()
-
-    def report(self, token: Token) -> None:
-        self._outbox.append(token)
-        self._reported += 1
-
     def take_chunk(self) -> Chunk:
-        tokens, self._outbox = self._outbox, []
+        tokens, self._outbox, self.has_delivered = self._outbox, [], True
         cached = min(self.cached_tokens or 0, len(self.generation.prompt))
         return Chunk(tokens, cached, self.finish_reason if self.is_done else None)
 
-    def _extend(self, tokens: list[int]) -> None:
-        self.tokens += tokens
-        for token in tokens:
-            self.sampler.record(token)
+    def _append(self, token: Token, drafted: int | None) -> None:
+        """Adds the token that the model chose, and any that must follow it."""
+        self._drafter.learn(token.id, drafted)
+        self._extend(token.id)
+        self._report([token])
+        if token.id in self.generation.stop_tokens:
+            self.finish_reason = "stop"
+        elif self._mask is not None:
+            self._mask.accept(token.id)
+            self._follow_grammar(self._mask)
+        elif not self.room:
+            self.finish_reason = "length"
 
-    def _follow_grammar(self) -> None:
-        if self._mask is not None and self._jumps:
-            self._extend(forced := self._mask.jump(self._room))
+    def _extend(self, token: int) -> None:
+        self.tokens.append(token)
+        self._sampler.record(token)
+        self.room -= 1
+
+    def _report(self, tokens: list[Token]) -> None:
+        self._outbox += tokens
+        self.reported += len(tokens)
+        # The step that is under way may have read further.
+        if self.read_from < self.reported:
+            self.read_from = self.reported - 1
+
+    def _follow_grammar(self, mask: GrammarMask) -> None:
+        if self._jumps and (forced := mask.jump(self.room)):
+            for token in forced:
+                self._extend(token)
             self.mailbox.ticket.jumped_tokens += len(forced)
             if self.generation.alternatives is None:
-                self.read_from = len(self.tokens) - 1
-                for token in forced:
-                    self.report(Token(token))
-        if self._mask is not None and self._mask.is_finished:
+                self._report(list(map(Token, forced)))
+            else:
+                self.unreported = forced
+        if mask.is_finished:
             self.finish_reason = "stop"
-        elif self._room == 0:
+        elif not self.room:
             self.finish_reason = "length"
 
 

@@ -14,6 +14,7 @@ from backends.base import SplitPair
 from backends.local.devices import finite
 from backends.local.encoders import padded, similar_lengths
 from backends.local.packing import can_pack, pack_linear_layers
+from backends.local.transfers import on_device
 
 _CACHE_BYTES = 512 * 2**20
 # The decoder only makes keys and values of a state, a small part of its work on a token.
@@ -84,7 +85,8 @@ class KalmRunner:
         return margins
 
     def _padded(self, texts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-        return padded([torch.tensor(tokens, device=self._device) for tokens in texts])
+        ids, mask = padded([torch.tensor(tokens) for tokens in texts])
+        return on_device(ids, self._device), on_device(mask, self._device)
 
 
 def _key(pair: SplitPair) -> Key:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
+from typing import Self
 
 from backends.base import Branch, BranchScores, CacheUse, Generation, Grammar, TokenStream
 from backends.grammar_compiler import GrammarCompiler
@@ -21,27 +22,28 @@ Family = dict[tuple[int, ...], Scoring]
 class LocalLanguageModel:
     def __init__(
         self,
-        engine: LanguageEngine,
         worker: Worker,
         vocabulary: Vocabulary,
         sandbox: Sandbox,
         context_length: int,
-        image_engine: LanguageEngine | None = None,
+        *,
+        takes_images: bool = False,
     ) -> None:
+        """It serves once `start` has given it an engine."""
+        self.context_length, self.takes_images = context_length, takes_images
+        self.jumps_forward = True
+        self.worker, self._sandbox = worker, sandbox
+        self._grammars = GrammarCompiler(vocabulary, sandbox)
+
+    def start(self, engine: LanguageEngine, image_engine: LanguageEngine | None = None) -> Self:
         """Prompts with images have an engine of their own, so that text keeps its fast path."""
         self.engine = engine
-        self.context_length = context_length
-        self.jumps_forward = True
-        self._sandbox = sandbox
-        self._grammars = GrammarCompiler(vocabulary, sandbox)
-        self._loop: StepLoop[Job] = StepLoop(engine, worker)
+        self.context_length = min(self.context_length, engine.runner.capacity)
+        self._loop: StepLoop[Job] = StepLoop(engine, self.worker)
         self._image_loop: StepLoop[Job] | None = (
-            StepLoop(image_engine, worker) if image_engine else None
+            StepLoop(image_engine, self.worker) if image_engine else None
         )
-
-    @property
-    def takes_images(self) -> bool:
-        return self._image_loop is not None
+        return self
 
     async def prepare(self, grammar: Grammar) -> None:
         await self._sandbox.offload(self._grammars.mask, grammar)

@@ -1,7 +1,9 @@
 """From a checkpoint to a running local backend."""
 
+import gc
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -22,13 +24,15 @@ from backends.checkpoint import Checkpoint
 from backends.decision_layouts import HEAD_WEIGHTS
 from backends.local import devices
 from backends.local.batching import BatchBackend, BatchEngine
+from backends.local.caches import Unstarted, start_models
 from backends.local.decision_pipeline import PipelineRunner, read_layout
 from backends.local.encoder_selection import choose_encoder, margins, vectors
 from backends.local.encoders import Encode
-from backends.local.engines import language_engines
+from backends.local.engines import CausalModel
 from backends.local.heads import Load, headless, with_answers_only, with_trained_head
 from backends.local.kalm import KalmRunner
 from backends.local.language import LocalLanguageModel
+from backends.local.parity import HalfOverflowError
 from backends.local.pooling import load_pooling
 from backends.local.weights import load_weights
 from backends.local.worker import Worker
@@ -52,6 +56,23 @@ class LocalLoader:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
         self._workers: dict[torch.device, Worker] = {}
+        self._unstarted: dict[Worker, list[Unstarted]] | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether an engine has stopped for good, so that only a new process can serve."""
+        return any(worker.has_failed for worker in self._workers.values())
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Language models loaded in the block get their caches at its end, after all weights."""
+        self._unstarted = {}
+        try:
+            yield
+            for worker, models in self._unstarted.items():
+                start_models(worker, models)
+        finally:
+            self._unstarted = None
 
     def language_model(
         self,
@@ -75,23 +96,27 @@ class LocalLoader:
         is_text = is_causal and not needs_towers
         auto_class = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
         keywords = {"config": headless(checkpoint.config)} if has_head else {}
-        worker, load = self._prepare(checkpoint, auto_class, options, **keywords)
         if has_head:
             checkpoint.fetch(HEAD_WEIGHTS)
-            load = partial(with_trained_head, load, checkpoint.folder / HEAD_WEIGHTS)
-        elif answers:
-            load = partial(with_answers_only, load, *answers)
-        engine, image_engine = worker.call(
-            lambda: language_engines(load, worker.device, context_length, options, image_samples)
+
+        def build(load: Load) -> CausalModel:
+            if has_head:
+                load = partial(with_trained_head, load, checkpoint.folder / HEAD_WEIGHTS)
+            elif answers:
+                load = partial(with_answers_only, load, *answers)
+            return CausalModel(load, context_length, image_samples)
+
+        worker, model = self._load(checkpoint, auto_class, options, build, **keywords)
+        backend = LocalLanguageModel(
+            worker, vocabulary, self.sandbox, context_length, takes_images=model.takes_images
         )
-        if (capacity := engine.runner.capacity) < context_length:
-            if options.max_model_len:
-                raise SetupError(f"max_model_len is more than the cache's {capacity} tokens")
-            logger.warning("The context is limited to the cache's %d tokens", capacity)
-        length = min(context_length, capacity)
-        model = LocalLanguageModel(engine, worker, vocabulary, self.sandbox, length, image_engine)
-        model.jumps_forward = options.jump_forward
-        return model
+        backend.jumps_forward = options.jump_forward
+        unstarted = Unstarted(checkpoint.source, backend, model, options)
+        if self._unstarted is None:
+            start_models(worker, [unstarted])
+        else:
+            self._unstarted.setdefault(worker, []).append(unstarted)
+        return backend
 
     def cross_encoder(
         self, checkpoint: Checkpoint, options: ModelOptions
@@ -115,9 +140,13 @@ class LocalLoader:
         is_pooled = bool(checkpoint.chain.modules)
         backbone = AutoModelForTextEncoding if checkpoint.is_t5 else AutoModel
         auto_class = backbone if is_pooled else AutoModelForSequenceClassification
-        worker, load = self._prepare(checkpoint, auto_class, options)
-        pool = worker.call(lambda: load_pooling(checkpoint, worker.device)) if is_pooled else None
-        encode, usable = worker.call(lambda: choose_encoder(load, pool, checkpoint.context_length))
+        device = self.worker(options.device).device
+
+        def build(load: Load) -> tuple[Encode, int]:
+            pool = load_pooling(checkpoint, device) if is_pooled else None
+            return choose_encoder(load, pool, checkpoint.context_length)
+
+        worker, (encode, usable) = self._load(checkpoint, auto_class, options, build)
         length = _context_length(usable, options, checkpoint.stated_length)
         step_tokens = devices.tuning(worker.device).encoder_tokens
         engine = BatchEngine(partial(read, encode), lambda pair: len(pair.ids), step_tokens)
@@ -126,12 +155,13 @@ class LocalLoader:
     def kalm(
         self, checkpoint: Checkpoint, options: ModelOptions, answers: tuple[int, int]
     ) -> BatchBackend[SplitPair, float]:
-        if devices.choose_dtype(options.dtype, self.worker(options.device).device) == torch.float16:
-            raise SetupError("it overflows in float16; set --dtype to bfloat16 or float32")
-        worker, load = self._prepare(checkpoint, AutoModelForSeq2SeqLM, options)
-        runner = worker.call(
-            lambda: KalmRunner(with_answers_only(load, *answers), options.cache_tokens)
-        )
+        if options.dtype == "float16":
+            raise HalfOverflowError
+
+        def build(load: Load) -> KalmRunner:
+            return KalmRunner(with_answers_only(load, *answers), options.cache_tokens)
+
+        worker, runner = self._load(checkpoint, AutoModelForSeq2SeqLM, options, build)
         step_tokens = devices.tuning(worker.device).encoder_tokens
         engine = BatchEngine(
             runner, lambda pair: len(pair.query) + len(pair.document), step_tokens, runner.cost
@@ -145,8 +175,11 @@ class LocalLoader:
         """`preparer` is the model's tokenizer, or its processor if it takes images."""
         length = _context_length(checkpoint.context_length, options)
         layout = read_layout(checkpoint)
-        worker, load = self._prepare(checkpoint, layout.source, options, config=layout.config)
-        runner = worker.call(lambda: PipelineRunner(load(), layout.prompts, preparer, length))
+
+        def build(load: Load) -> PipelineRunner:
+            return PipelineRunner(load(), layout.prompts, preparer, length)
+
+        worker, runner = self._load(checkpoint, layout.source, options, build, config=layout.config)
         return BatchBackend(BatchEngine(runner, lambda _: 1, 1), worker, length)
 
     def worker(self, device_name: str) -> Worker:
@@ -155,16 +188,33 @@ class LocalLoader:
             self._workers[device] = Worker(device)
         return self._workers[device]
 
-    def _prepare(
-        self, checkpoint: Checkpoint, auto_class: Any, options: ModelOptions, **keywords: Any
-    ) -> tuple[Worker, Load]:
-        worker = self.worker(options.device)
-        dtype = devices.choose_dtype(options.dtype, worker.device)
-        folder = checkpoint.fetch_weights()
-        precision = str(dtype).removeprefix("torch.")
-        logger.info("Loading %s on %s in %s", checkpoint.source, worker.device, precision)
+    def _load(
+        self,
+        checkpoint: Checkpoint,
+        auto_class: Any,
+        options: ModelOptions,
+        build: Callable[[Load], Result],
+        **keywords: Any,
+    ) -> tuple[Worker, Result]:
+        """The device's worker, and what `build` makes there from a way to load the weights."""
+        worker, folder = self.worker(options.device), checkpoint.fetch_weights()
         keywords["trusts_code"] = checkpoint.trusts_code and not checkpoint.is_renamed
-        return worker, partial(load_weights, auto_class, folder, worker.device, dtype, **keywords)
+
+        def built(dtype: torch.dtype) -> Result:
+            precision = str(dtype).removeprefix("torch.")
+            logger.info("Loading %s on %s in %s", checkpoint.source, worker.device, precision)
+            load = partial(load_weights, auto_class, folder, worker.device, dtype, **keywords)
+            return worker.call(partial(build, load))
+
+        try:
+            family = checkpoint.config.model_type
+            return worker, built(devices.choose_dtype(options.dtype, worker.device, family))
+        except HalfOverflowError:
+            if options.dtype != "auto":
+                raise
+        logger.warning("It overflows in float16, so it takes float32 and twice the memory")
+        gc.collect()  # Frees the first copy.
+        return worker, built(torch.float32)
 
 
 def _context_length(supported: int, options: ModelOptions, stated: int | None = None) -> int:

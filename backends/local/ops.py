@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backends.local.tiles import Spans
+
 Array = Any
 """Contiguous values in the form that the device's kernels take at least cost."""
 
@@ -38,51 +40,39 @@ class AttentionOptions:
     softcap: float | None = None
 
 
+class HeadShape(NamedTuple):
+    """What an attention kernel is compiled and planned for."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, queries: Tensor, keys: Tensor, values: Tensor) -> "HeadShape":
+        return cls(queries.shape[1], keys.shape[1], keys.shape[2], values.shape[2], keys.dtype)
+
+    @property
+    def group(self) -> int:
+        """How many query heads share each key head."""
+        return self.heads // self.key_heads
+
+
 @dataclass(frozen=True)
 class Plan:
     """Which keys each query sees. It is worked out once for all layers."""
 
     slots: Array
-    """Each sequence's path through the cache, end to end."""
-    tiles: Array
-    width: int
+    """The sequences' paths through the cache."""
+    tiles: Any
+    """The kernel's work, in the device's own form."""
     is_causal: bool = True
 
     def reach(self, options: AttentionOptions) -> tuple[int, int]:
         """How many places behind itself a query sees, and how many ahead."""
         behind = (options.window or _UNLIMITED) - 1
         return behind, 0 if self.is_causal else behind
-
-
-Spans = Sequence[tuple[int, int]]
-"""Each one's count of rows, and the length of its path among the slots."""
-
-
-class Tile(NamedTuple):
-    """Neighbouring queries of one span. The heads that share a key head count as consecutive."""
-
-    first: int
-    queries: int
-    path: int
-    """Where the span's path starts among the slots."""
-    length: int
-    shift: int
-    """What turns a row of the batch into a position on the path."""
-
-
-def cut_tiles(spans: Spans, group: int, width: int) -> list[Tile]:
-    """One kernel's tasks, of up to `width` queries. `group` query heads share each key head."""
-    tiles = []
-    row = path = 0
-    for rows, length in spans:
-        first, end = row * group, (row + rows) * group
-        # The longest go first, so that threads end together.
-        tiles += [
-            Tile(start, min(width, end - start), path, length, length - rows - row)
-            for start in reversed(range(first, end, width))
-        ]
-        row, path = row + rows, path + length
-    return tiles
 
 
 @dataclass(frozen=True)
@@ -95,8 +85,13 @@ class Rotation:
     epsilon: float
 
 
-Logits = Callable[[Array, Array, Plan], Tensor]
-"""From a layout's columns and reads, in float32. It never waits, so a graph can capture it."""
+Planner = Callable[[HeadShape], Plan]
+Pass = Callable[[Array, Array, Planner], Sequence[Tensor]]
+"""From a layout's columns and reads, results that have a row for each read.
+
+If any row of the batch turns to NaN, the first result does too. One that isn't read would
+otherwise spoil the cache unseen.
+"""
 Layers = Callable[[Array, Array, Array, Plan], tuple[Array, Array]]
 """From a batch's states, angles, writes and plan, to its states and the last attention's result."""
 
@@ -111,13 +106,16 @@ class Ops(Protocol):
     def reserve(self, shape: Sequence[int]) -> Tensor:
         """Room for a cache."""
 
+    def reserve_indices(self, count: int) -> Array:
+        """Room for that many numbers of 64 bits."""
+
     def array(self, tensor: Tensor) -> Array: ...
 
     def tensor(self, array: Array) -> Tensor: ...
 
     def indices(self, numbers: np.ndarray) -> Array: ...
 
-    def plan(self, slots: np.ndarray, spans: Spans, group: int, *, is_causal: bool) -> Plan: ...
+    def plan(self, slots: Array, spans: Spans, shape: HeadShape, *, is_causal: bool) -> Plan: ...
 
     def attend(
         self, queries: Array, keys: Array, values: Array, plan: Plan, options: AttentionOptions
@@ -148,14 +146,3 @@ class Ops(Protocol):
 
         It may do nothing but call these operations, and only the next of them may read a result.
         """
-
-
-def ops_for(device: torch.device, dtype: torch.dtype) -> Ops:
-    """Call it on the device's thread. Each device's compiler is imported only if it is used."""
-    if device.type == "cpu":
-        from backends.local.cpu.ops import CpuOps
-
-        return CpuOps(dtype)
-    from backends.local.cuda.ops import CudaOps
-
-    return CudaOps(device, dtype)

@@ -12,7 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 
-from schemas.errors import first_line
+from backends.local.ops import AttentionOptions, Plan
+from backends.local.tiles import Spans
+from schemas.errors import SetupError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,11 @@ _TOLERANCE = {torch.float32: 2e-4, **dict.fromkeys(_HALVES, 0.1)}
 
 class MismatchError(Exception):
     pass
+
+
+class HalfOverflowError(SetupError):
+    def __init__(self) -> None:
+        super().__init__("it overflows in float16; set --dtype to bfloat16 or float32")
 
 
 class _Widening(TorchDispatchMode):
@@ -67,6 +74,34 @@ def require_close(
     error = float((actual - expected).abs().mean() / expected.std().clamp_min(least_spread))
     if not error <= _TOLERANCE[dtype]:
         raise MismatchError(f"its results differ from the stock model's by {error:.2%}")
+
+
+def require_no_overflow(results: Tensor, dtype: torch.dtype) -> None:
+    """Raises if the stock model's results show that float16 is too narrow for it."""
+    if dtype == torch.float16 and not results.amax(-1).isfinite().all():
+        raise HalfOverflowError
+
+
+def attention_formula(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    plan: Plan,
+    spans: Spans,
+    options: AttentionOptions,
+) -> Tensor:
+    """What `Ops.attend` must give, on the CPU and in float64. The plan's tiles are not read."""
+    results, (behind, ahead) = [], plan.reach(options)
+    for row, rows, path, length in spans.tolist():
+        own = queries[row : row + rows].double().unflatten(1, (keys.shape[1], -1))
+        slots = plan.slots[path : path + length]
+        scores = torch.einsum("qhgd,khd->hgqk", own, keys[slots].double()) * options.scale
+        if options.softcap:
+            scores = (scores / options.softcap).tanh() * options.softcap
+        ages = torch.arange(length - rows, length)[:, None] - torch.arange(length)
+        weights = scores.masked_fill((ages > behind) | (ages < -ahead), -torch.inf).softmax(-1)
+        results.append(torch.einsum("hgqk,khd->qhgd", weights, values[slots].double()))
+    return torch.cat(results).flatten(1, 2)
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """Runs a plug-in's factory, and puts the local engine around its logits."""
 
+from backends.local.device_ops import drawing_for
 from backends.local.engine import LanguageEngine
 from backends.local.language import LocalLanguageModel
 from backends.local.runners.plain import PlainRunner
+from backends.local.runners.probe import first_logits
 from backends.local.scheduler import Limits
+from backends.local.sequences import MOST_READS
 from backends.local.worker import Worker
 from backends.plugins import Logits, Plugin, find_factory
 from backends.sandbox import Sandbox
@@ -12,7 +15,6 @@ from schemas.config import ModelSettings
 from schemas.errors import SetupError
 
 _RUNNING = 32
-_STEP_READS = 256
 
 
 def make_plugin(name: str, settings: ModelSettings, worker: Worker) -> Plugin:
@@ -32,5 +34,6 @@ def around_logits(
     # Its slots hold nothing, and a prompt that was cut into chunks would be run again for each.
     capacity = length * _RUNNING
     runner = worker.call(lambda: PlainRunner(logits, len(vocabulary), capacity))
-    engine = LanguageEngine(runner, Limits(capacity, _STEP_READS, _RUNNING))
-    return LocalLanguageModel(engine, worker, vocabulary, sandbox, length)
+    draw = worker.call(lambda: drawing_for(worker.device, lambda: first_logits(runner)))
+    engine = LanguageEngine(runner, Limits(capacity, MOST_READS, _RUNNING), draw=draw)
+    return LocalLanguageModel(worker, vocabulary, sandbox, length).start(engine)

@@ -1,7 +1,7 @@
 """Whose turn it is. Requests take turns, however many sequences each one has."""
 
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Generic
@@ -67,10 +67,16 @@ class Roster(Generic[SequenceT]):
             self.owed, self._awaited = party, list(self.running)
         return party is self.owed and any(each in self.running for each in self._awaited)
 
-    def in_turn(self) -> list[Party[SequenceT]]:
-        """By turns the oldest first, so that none starves, and the smallest, so that few wait."""
+    def in_turn(self, served: Mapping[SequenceT, object]) -> list[Party[SequenceT]]:
+        """The requests that have a sequence which is not yet `served`.
+
+        By turns the oldest come first, so that none starves, and the smallest, so that few wait.
+        """
         self._favours_small = not self._favours_small
-        parties = list(self.parties.values())
+        unserved = {each.owner for each in self.running if each not in served}
+        parties = [
+            each for owner, each in self.parties.items() if each.waiting or owner in unserved
+        ]
         if self._favours_small:
             parties.sort(key=lambda party: party.work)
         return sorted(parties, key=lambda party: party is not self.owed) if self.owed else parties

@@ -22,6 +22,7 @@ class Step(Generic[SequenceT]):
     """Every sequence that advanced, with the rows of logits that it reads."""
     origins: dict[SequenceT, tuple[int, int]] = field(default_factory=dict)
     """How many slots each member had before, and its `read_from`."""
+    is_retry: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Scheduler(Generic[SequenceT]):
         self._limits = limits
         self._can_resume = can_resume
         self._retries: list[tuple[list[SequenceT], int]] = []
+        self._free_lanes = list(reversed(range(limits.running)))
 
     def add(self, sequence: SequenceT) -> None:
         self.roster.add(sequence)
@@ -56,35 +58,50 @@ class Scheduler(Generic[SequenceT]):
     def remove(self, sequence: SequenceT) -> None:
         """Its tokens stay cached until their slots are needed. Removing twice is harmless."""
         self.roster.remove(sequence)
-        self._release(sequence)
+        self._vacate(sequence)
 
     def plan(self) -> Step[SequenceT]:
+        """The next pass. It is empty if every sequence waits for the results of the last one."""
         while self._retries:
             sequences, most_tokens = self._retries.pop()
-            step: Step[SequenceT] = Step(most_tokens)
+            step: Step[SequenceT] = Step(most_tokens, is_retry=True)
             self._continue(sequences, step)
             if step.members:
                 return step
         self._make_way()
         # Replies with much forced text could fill every step, so a quarter is kept from them.
         step = Step(self._limits.step_tokens - self._limits.step_tokens // 4)
-        self._continue((each for each in self.roster.running if each.gap <= _SHORT_GAP), step)
+        running = self.roster.running
+        self._continue([each for each in running if each.gap <= _SHORT_GAP], step)
         step.most_tokens = self._limits.step_tokens
         if step.members and (beside := self._limits.tokens_beside_replies):
             step.most_tokens = min(step.most_tokens, step.batch.size + beside)
         admits = True
-        for party in self.roster.in_turn():
+        for party in self.roster.in_turn(served=step.members):
             self._continue(party.running, step)
             admits = admits and self._admit(party, step)
         return step
 
-    def retry(self, step: Step[SequenceT], *, needs_less: bool) -> bool:
-        """Undoes a failed pass, and has it run again in halves. False if it can't be halved."""
+    def resolve(self, sequence: SequenceT, token: int) -> None:
+        """Names the token whose placeholder was just taken off the sequence's end."""
+        slots, length = sequence.slots, len(sequence.tokens)
+        if len(slots) > length and (twin := self.cache.rename(slots[-1], token)) != slots[-1]:
+            # The trie has one slot for each prefix, so that later prompts find what follows it.
+            self.rewind(sequence, length)
+            self._move(sequence, [twin])
+
+    def undo(self, step: Step[SequenceT]) -> None:
+        """Takes back the last step that was planned and not yet undone."""
         for sequence, (computed, read_from) in step.origins.items():
             self._release(sequence, keep=computed)
-            sequence.read_from = read_from
+            # Its pass may have failed before the runner had stored the path.
+            sequence.read_from, sequence.sent = read_from, 0
         for slot in reversed(step.batch.fresh):
             self.cache.forget(slot)
+
+    def retry(self, step: Step[SequenceT], *, needs_less: bool) -> bool:
+        """Undoes a failed pass, and has it run again in halves. False if it can't be halved."""
+        self.undo(step)
         members, size = list(step.members), step.batch.size
         if half := len(members) // 2:
             self._retries += [(members[half:], size), (members[:half], size)]
@@ -123,6 +140,8 @@ class Scheduler(Generic[SequenceT]):
             while (
                 sequence in self.roster.running
                 and self._has_room(step)
+                and not self._decode(sequence, step)
+                and sequence.gap
                 and not self._advance(sequence, step)
             ):
                 self._preempt(self.roster.victim(spared=step.members))
@@ -150,6 +169,23 @@ class Scheduler(Generic[SequenceT]):
         if limits.total_length is None or not running:
             return True
         return sum(len(each.tokens) for each in (*running, sequence)) <= limits.total_length
+
+    def _decode(self, sequence: SequenceT, step: Step[SequenceT]) -> bool:
+        """A shortcut through `_advance` for one new token that is read, which is most of them."""
+        batch, tokens, slots, lane = step.batch, sequence.tokens, sequence.slots, sequence.lane
+        position = len(slots)
+        if not 0 < position == sequence.read_from == len(tokens) - 1 or lane is None:
+            return False
+        if (slot := self.cache.insert(slots[-1], tokens[-1])) is None:
+            return False
+        slots.append(slot)
+        batch.spans.append(Span(tokens, slots, position, lane, sequence.sent, sequence.images))
+        batch.fresh[slot], batch.rows[slot] = None, batch.size
+        batch.size += 1
+        read = batch.reads[slot] = len(batch.reads)
+        step.members[sequence], step.origins[sequence] = [read], (position, position)
+        sequence.read_from = sequence.sent = position + 1
+        return True
 
     def _advance(self, sequence: SequenceT, step: Step[SequenceT]) -> bool:
         """Adds the sequence's next tokens to the step, or returns False if the cache is full."""
@@ -181,12 +217,19 @@ class Scheduler(Generic[SequenceT]):
 
     def _compute(self, sequence: SequenceT, positions: range, batch: Batch) -> None:
         """Gives each position a row of the batch, and a slot if it has none."""
-        slots = sequence.slots
-        for token in sequence.tokens[len(slots) : positions.stop]:
-            slots.append(self.cache.insert(sequence.tip, token))
-            batch.fresh[slots[-1]] = None
+        tokens, slots, tip = sequence.tokens, sequence.slots, sequence.tip
+        for token in tokens[len(slots) : positions.stop]:
+            slot = self.cache.insert(tip, token)
+            assert slot is not None
+            slots.append(tip := slot)
+            batch.fresh[slot] = None
         if positions:
-            batch.spans.append(Span(sequence.tokens, slots[:], positions.start, sequence.images))
+            if sequence.lane is None:
+                sequence.lane = self._free_lanes.pop()
+            batch.spans.append(
+                Span(tokens, slots, positions.start, sequence.lane, sequence.sent, sequence.images)
+            )
+            sequence.sent = len(slots)
             for row, slot in enumerate(slots[positions.start :], batch.size):
                 batch.rows.setdefault(slot, row)
             batch.size += len(positions)
@@ -210,10 +253,17 @@ class Scheduler(Generic[SequenceT]):
     def _release(self, sequence: SequenceT, keep: int = 0) -> None:
         tip = sequence.tip
         del sequence.slots[keep:]
+        sequence.sent = min(sequence.sent, keep)
         self.cache.pin(sequence.tip)
         self.cache.unpin(tip)
 
+    def _vacate(self, sequence: SequenceT) -> None:
+        self._release(sequence)
+        if sequence.lane is not None:
+            self._free_lanes.append(sequence.lane)
+            sequence.lane = None
+
     def _preempt(self, sequence: SequenceT) -> None:
         self.roster.stop(sequence)
-        self._release(sequence)
+        self._vacate(sequence)
         self.preemptions += 1

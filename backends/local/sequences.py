@@ -2,14 +2,21 @@
 
 A sequence is the tokens known and the slots computed so far. Prefill, a chunk of prefill, a cache
 hit, a decode step and recomputation after preemption are all one case: close the gap.
+
+A negative token is a placeholder for one that is still on the device: `~n` stands for the result of
+the previous step's draw number n.
 """
 
 from array import array
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from backends.base import Images
 from backends.local.prefix_cache import Parent
+
+MOST_RUNNING = 256
+MOST_READS = 256
+"""Of one pass. It bounds the memory for logits."""
 
 
 class Sequence:
@@ -29,6 +36,10 @@ class Sequence:
         self.owner = owner or object()
         """Equal for the sequences of one request."""
         self.slots = array("q")
+        self.lane: int | None = None
+        """While it runs, its row in the runner's table of paths. It is below `MOST_RUNNING`."""
+        self.sent = 0
+        """How many of its slots that row has."""
         self.cached_tokens: int | None = None
         """How many tokens it found computed when it was first admitted."""
 
@@ -44,13 +55,18 @@ class Sequence:
 SequenceT = TypeVar("SequenceT", bound=Sequence)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
-    """Positions `start` to `len(slots)` of one sequence. `slots` is its whole path."""
+    """Positions `start` to `len(slots)` of one sequence. `slots` is its whole path.
+
+    The lists are the sequence's own, so a runner must be done with them when `forward` returns.
+    """
 
     tokens: list[int]
     slots: "array[int]"
     start: int
+    lane: int
+    sent: int
     images: Images | None = None
 
 
@@ -66,3 +82,5 @@ class Batch:
     """Slots filled for the first time, parents first. The rest are only run for their logits."""
     reads: dict[int, int] = field(default_factory=dict)
     """For each slot whose logits are wanted, its row in the runner's result."""
+    drawn: Any = None
+    """The tokens that placeholders stand for, on the device."""

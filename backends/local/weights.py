@@ -1,5 +1,7 @@
 """Reading a checkpoint's tensors into a transformers model."""
 
+import gc
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,3 +29,9 @@ def load_weights(
         raise SetupError(f"{lack}, which would be untrained")
     on_device: PreTrainedModel = model.to(device).requires_grad_(False)
     return on_device
+
+
+def reload(load: Callable[[], PreTrainedModel]) -> PreTrainedModel:
+    """A fresh copy, after the memory of one that the caller has dropped is free again."""
+    gc.collect()  # Hooks and tracebacks hold a model in cycles.
+    return load()

@@ -31,6 +31,8 @@ class Worker:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.has_failed = False
+        """Whether one of its engines has stopped with an error."""
         self._executor = ThreadPoolExecutor(1, f"logitgate-{device}", prepare_thread, (device,))
 
     def call(self, function: Callable[[], T]) -> T:
@@ -107,7 +109,7 @@ class StepLoop(Generic[T]):
         except Exception as error:
             # An engine handles the failure of a forward pass, so its state is now unknown.
             logger.error("The engine stopped with %s", without_message(error))
-            self.stopped = True
+            self.stopped = self._worker.has_failed = True
         if self.stopped:
             self._stop()
         elif self._engine.busy and not self._step_is_queued:

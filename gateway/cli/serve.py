@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> None:
         from gateway.http.server import serve
         from gateway.loading.models import load_models
 
-        sandbox = Sandbox()
-        registry = load_models(settings, LocalLoader(sandbox))
-        sandbox.warm_up()
-        serve(registry, listener, settings)
+        loader = LocalLoader(Sandbox())
+        registry = load_models(settings, loader)
+        loader.sandbox.warm_up()
+        serve(registry, listener, settings, lambda: loader.has_failed)

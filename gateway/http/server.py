@@ -9,6 +9,7 @@ import shlex
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -32,7 +33,10 @@ _LAST_WORDS_SECONDS = 5
 
 
 class Server(uvicorn.Server):
-    def __init__(self, registry: Registry, options: ServerOptions) -> None:
+    def __init__(
+        self, registry: Registry, options: ServerOptions, has_failed: Callable[[], bool] = bool
+    ) -> None:
+        """It shuts down once a backend `has_failed` for good."""
         config = uvicorn.Config(
             create_app(registry, options),
             http=Connection,
@@ -44,7 +48,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)
-        self._registry = registry
+        self._registry, self._has_failed = registry, has_failed
         self._grace = options.shutdown_grace
         self._is_impatient = False
 
@@ -52,6 +56,9 @@ class Server(uvicorn.Server):
         # A pool watches its replicas from the first time that this loop asks after them.
         await gather(each.backend.is_healthy() for each in self._registry.models.values())
         await super().startup(sockets)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._has_failed()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the grace. Unlike uvicorn, we don't then die of the signal."""
@@ -74,8 +81,11 @@ class Server(uvicorn.Server):
         await closing
 
 
-def serve(registry: Registry, listener: Listener, options: ServerOptions) -> None:
-    server = Server(registry, options)
+def serve(
+    registry: Registry, listener: Listener, options: ServerOptions, has_failed: Callable[[], bool]
+) -> None:
+    """Returns when it is told to stop, and raises if a backend `has_failed`."""
+    server = Server(registry, options, has_failed)
     asyncio.run(_probe_readouts(registry))
     _allow_many_sockets()
     # Loading leaves millions of objects, and each full collection over them would stall streams.
@@ -95,6 +105,8 @@ def serve(registry: Registry, listener: Listener, options: ServerOptions) -> Non
     finally:
         registry.close()
         gc.unfreeze()  # Or, at exit, native modules report their objects as leaked.
+    if has_failed():
+        raise UnavailableError("A model's engine has stopped, and the log above has the cause.")
 
 
 def _allow_many_sockets() -> None:

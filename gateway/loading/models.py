@@ -29,16 +29,17 @@ def load_models(settings: Settings, loader: LocalLoader) -> Registry:
     models: dict[str, Model] = {}
     deciders: dict[str, Decider] = {}
     standby: dict[str, Relay] = {}
-    for source in sources:
-        options, pool = source.options, source.pool
-        with loading(options.model):
-            (model, readouts), fingerprint = _load(source, loader)
-            decider = Decider(readouts, fingerprint)
-            _configure(decider, options, calibrations)
-        models |= dict.fromkeys(options.names, model)
-        deciders |= dict.fromkeys(options.names if readouts else (), decider)
-        if pool and source.could_be_relayed:
-            standby |= dict.fromkeys(options.names, Relay(pool, loader.sandbox))
+    with loader.together():
+        for source in sources:
+            options, pool = source.options, source.pool
+            with loading(options.model):
+                (model, readouts), fingerprint = _load(source, loader)
+                decider = Decider(readouts, fingerprint)
+                _configure(decider, options, calibrations)
+            models |= dict.fromkeys(options.names, model)
+            deciders |= dict.fromkeys(options.names if readouts else (), decider)
+            if pool and source.could_be_relayed:
+                standby |= dict.fromkeys(options.names, Relay(pool, loader.sandbox))
     fingerprints = {decider.fingerprint for decider in deciders.values()}
     for path, calibration in zip(settings.calibration, calibrations, strict=True):
         if calibration.fingerprint not in fingerprints:

@@ -15,7 +15,8 @@ from backends.base import Branch, Generation, Sampling
 from backends.local.cpu import tapes
 from backends.local.cpu.attention import bundled
 from backends.local.cpu.ops import CpuOps
-from backends.local.ops import AttentionOptions, Finish, cut_tiles
+from backends.local.ops import AttentionOptions, Finish, HeadShape
+from backends.local.tiles import cut_tiles, spans_of
 from tests.support.engines import run_together, tokens_of
 from tests.support.kernels import attention_error
 from tests.support.models import load_backend, load_stock, save_tiny
@@ -70,8 +71,9 @@ def test_bundled_attention_is_that_of_each_branch_alone(
         queries = [ops.array(torch.randn(rows, 2 * group, size).to(dtype)) for *_, rows in branches]
 
         def attend(queries, paths):
-            spans = [(len(rows), len(path)) for rows, path in zip(queries, paths, strict=True)]
-            plan = ops.plan(np.concatenate(paths), spans, group, is_causal=True)
+            spans = spans_of([*map(len, queries)], [*map(len, paths)])
+            shape = HeadShape(2 * group, 2, size, size, dtype)
+            plan = ops.plan(np.concatenate(paths), spans, shape, is_causal=True)
             return ops.attend(np.concatenate(queries), *cache, plan, options)
 
         apart = [attend([rows], [path]) for rows, path in zip(queries, paths, strict=True)]
@@ -82,7 +84,7 @@ def test_bundled_attention_is_that_of_each_branch_alone(
 
 def test_only_tiles_that_share_most_of_their_paths_are_bundled():
     paths = [np.r_[:200, 300], np.r_[:200, 301], np.r_[:150, 302:350], np.r_[:90, 400:510]]
-    tiles = cut_tiles([(1, len(path)) for path in paths], 1, 8)
+    tiles = cut_tiles(spans_of([1] * 4, [*map(len, paths)]), 1, 8)
     assert bundled(tiles, np.concatenate(paths))[:, -1].tolist() == [3, 0, 0, 1]
 
 

@@ -1,5 +1,8 @@
 """What is chosen at load, and what happens when a fast path turns out to be wrong."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -111,3 +114,40 @@ def test_the_context_fits_the_model_and_the_cache(loader, folder):
         load_backend(loader, folder, max_model_len=513)
     with pytest.raises(SetupError, match="the cache's 50 tokens"):
         load_backend(loader, folder, max_model_len=100, cache_tokens=50)
+
+
+@pytest.mark.parametrize(
+    ("files", "visible", "warns"),
+    [(["nvidia0"], "0", True), (["nvidia0"], "", False), ([], "0", False)],
+)
+def test_a_gpu_that_is_there_but_unusable_is_reported(
+    tmp_path, monkeypatch, caplog, files, visible, warns
+):
+    def too_old():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020).")
+
+    for name in files:
+        (tmp_path / name).touch()
+    monkeypatch.setattr(devices, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "init", too_old)
+    choose = devices.choose_device.__wrapped__
+    assert choose("auto") == CPU
+    assert ("GPU IS NOT USED" in caplog.text, "too old" in caplog.text) == (warns, warns)
+    with pytest.raises(SetupError, match="cuda is not available: The NVIDIA driver"):
+        choose("cuda")
+
+
+def test_running_out_of_memory_at_load_is_not_blamed_on_the_model(loader, tmp_path, monkeypatch):
+    def full(runner, batch):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(NativeRunner, "forward", full)
+    with pytest.raises(torch.OutOfMemoryError):
+        load_backend(loader, save_tiny(tmp_path, "bloom"))
+
+
+def test_no_compiler_is_imported_before_its_device_is_used():
+    program = "import sys, backends.local.loading; sys.exit('numba' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,26 +1,22 @@
-from collections import Counter
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import (
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import RepetitionPenaltyLogitsProcessor
 
-from backends.base import Sampling
-from backends.local.sampling import Sampler, pick
-
-DRAWS = 3000
+from backends.base import Generation, Sampling
+from backends.local.cpu.drawing import draw_tokens, restricted
+from backends.local.sampling import Draw, Sampler
+from tests.support.sampling import assert_follows, expected_shares
 
 
-def frequencies(logits, may_wait=True, **options):
-    samplers = [Sampler(Sampling(seed=seed, **options), []) for seed in range(DRAWS)]
-    counts = Counter(pick(logits.expand(DRAWS, -1), samplers, may_wait=may_wait).tolist())
-    return torch.tensor([counts[token] / DRAWS for token in range(len(logits))])
+def drawn(logits, **options):
+    draws = [Draw(0, Sampling(seed=seed, **options)) for seed in range(2000)]
+    return draw_tokens(logits[None], draws).tolist()
+
+
+def adjusted(logits, sampler):
+    return restricted(torch.tensor(logits), sampler.draw(0, None)).tolist()
 
 
 @settings(max_examples=30)
@@ -30,74 +26,48 @@ def frequencies(logits, may_wait=True, **options):
     top_k=st.none() | st.integers(2, 40),
     top_p=st.sampled_from([0.05, 0.5, 0.9, 1.0]),
     min_p=st.sampled_from([0.0, 0.02, 0.3]),
-    may_wait=st.booleans(),
 )
-def test_draws_follow_the_distribution_of_transformers(
-    seed, temperature, top_k, top_p, min_p, may_wait
-):
+def test_draws_follow_the_distribution_of_transformers(seed, **options):
     logits = torch.randn(30, generator=torch.Generator().manual_seed(seed)) * 2
     logits[::7] = -torch.inf
-    scores = logits[None] / temperature
-    for warp in (TopKLogitsWarper(top_k or 30), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
-        scores = warp(None, scores)
-    expected = scores[0].softmax(-1)
-
-    actual = frequencies(
-        logits, may_wait, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
-    )
-
-    assert actual[expected == 0].sum() == 0
-    five_sigma = 5 * (expected * (1 - expected) / DRAWS).sqrt() + 1 / DRAWS
-    assert ((actual - expected).abs() <= five_sigma).all()
+    assert_follows(drawn(logits, **options), expected_shares(logits, **options))
 
 
 def test_a_wide_nucleus_of_equal_tokens_is_cut_exactly():
-    drawn = frequencies(torch.zeros(1000), top_p=0.6005).nonzero()
-    assert 590 < drawn.max() <= 600
+    assert 590 < max(drawn(torch.zeros(1000), top_p=0.6005)) <= 600
+
+
+def test_top_k_keeps_the_tokens_that_tie_for_its_last_place():
+    assert set(drawn(torch.tensor([1.0, 0.5, 2.0, 1.0]), top_k=2)) == {0, 2, 3}
 
 
 @pytest.mark.parametrize(
     "options", [{"temperature": 0}, {"temperature": 1e-40}, {"top_k": 1}, {"top_p": 0}]
 )
 def test_greedy_settings(options):
-    assert frequencies(torch.tensor([1.0, 1.1, 0.9]), **options).tolist() == [0, 1, 0]
-
-
-def test_a_seeded_row_ignores_its_neighbours():
-    logits = torch.randn(5, 500, generator=torch.Generator().manual_seed(0))
-    options = [Sampling(seed=1, top_p=0.3), Sampling(temperature=0), Sampling(seed=2, top_p=0.5)]
-    options += [Sampling(seed=3, top_k=5), Sampling(seed=4, top_k=400, min_p=0.1)]
-    alone = [Sampler(each, []) for each in options]
-    together = [Sampler(each, []) for each in options]
-    for _ in range(20):
-        expected = [pick(row[None], [each]).item() for row, each in zip(logits, alone, strict=True)]
-        assert pick(logits, together).tolist() == expected
-        for sampler in (*alone, *together):
-            sampler.record(0)
+    assert set(drawn(torch.tensor([1.0, 1.1, 0.9]), **options)) == {1}
 
 
 def test_the_repetition_penalty_is_that_of_transformers():
-    logits = torch.tensor([2.0, -2.0, 1.0, -1.0, 3.0])
-    expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([[0, 1, 2, 2]]), logits[None])
-    sampler = Sampler(Sampling(repetition_penalty=1.5), prompt=[0, 1])
+    logits = [2.0, -2.0, 1.0, -1.0, 3.0]
+    penalise = RepetitionPenaltyLogitsProcessor(1.5)
+    expected = penalise(torch.tensor([[0, 1, 2, 2]]), torch.tensor([logits]))
+    sampler = Sampler(Generation([0, 1], 9, Sampling(repetition_penalty=1.5)))
     sampler.record(2)
     sampler.record(2)
-    sampler.adjust(logits)
-    assert torch.allclose(logits, expected[0])
+    assert adjusted(logits, sampler) == pytest.approx(expected[0].tolist())
 
 
 def test_presence_and_frequency_count_only_the_reply():
     options = Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={3: 7.0})
-    sampler = Sampler(options, prompt=[0])
-    for token in (1, 2, 2):
-        sampler.record(token)
-    logits = torch.zeros(4)
-    sampler.adjust(logits)
-    assert logits.tolist() == [0, -0.75, -1.0, 7.0]
+    sampler = Sampler(Generation([0, 1], 9, options, replied=1))
+    ahead = sampler.after(2).after(2)
+    assert adjusted([0.0] * 4, ahead) == [0, -0.75, -1.0, 7.0]
+    assert adjusted([0.0] * 4, sampler) == [0, -0.75, 0, 7.0]
 
 
-def test_another_rows_top_k_does_not_reorder_ties():
-    logits = torch.randn(2, 5000, generator=torch.Generator().manual_seed(0)).round()
-    for seed in range(50):
-        own, other = (Sampler(Sampling(seed=seed, top_k=count), []) for count in (20, 90))
-        assert pick(logits, [own, other])[0] == pick(logits[:1], [own])[0]
+def test_after_min_tokens_a_stop_token_has_its_bias_back_unless_it_is_banned():
+    rules = {"stop_tokens": frozenset({0, 1}), "banned_tokens": frozenset({1}), "min_tokens": 1}
+    sampler = Sampler(Generation([2], 9, Sampling(logit_bias={0: 3, 1: 3}), **rules))
+    assert adjusted([0.0] * 3, sampler) == [-torch.inf, -torch.inf, 0]
+    assert adjusted([0.0] * 3, sampler.after(2)) == [3, -torch.inf, 0]

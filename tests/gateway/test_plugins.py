@@ -11,7 +11,7 @@ import torch
 from schemas.config import ModelSettings
 from schemas.errors import SetupError
 from tests.support.scripted import ScriptedBackend
-from tests.support.servers import contents, user
+from tests.support.servers import contents, launched, user
 from tests.support.upstreams import gateway
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin" / "parrot.py"
@@ -96,3 +96,25 @@ def test_a_wrong_plug_in_stops_the_start_with_its_cause(loader, weights, setting
     settings = {"backend": f"{__name__}:changed"} | settings
     with pytest.raises(SetupError, match=cause), gateway(loader, weights, **settings):
         pass
+
+
+def breaking(settings):
+    """The example, on a device that fails for good at a long prompt."""
+    plugin = PARROT["load"](settings)
+
+    def logits(tokens, count):
+        if len(tokens) > 50:
+            raise torch.AcceleratorError("an illegal memory access")
+        return plugin.logits(tokens, count)
+
+    return replace(plugin, logits=logits)
+
+
+def test_a_dead_engine_ends_the_process_with_a_failing_status(weights, monkeypatch):
+    monkeypatch.chdir(EXAMPLE.parents[2])
+    with launched(
+        weights, "--backend", f"{__name__}:breaking", "--readout", "likelihood"
+    ) as server:
+        assert server.post("completions", prompt="Hi", max_tokens=1).status_code == 200
+        assert server.post("completions", prompt="§" * 50, max_tokens=1).status_code == 503
+        assert server.process.wait(30) == 1

@@ -6,7 +6,8 @@ import pytest
 
 from gateway.chat.template import Markers, read_template
 from schemas.chat import ChatRequest
-from tests.support.puppet import Puppet, real_template
+from tests.support.models import real_template
+from tests.support.puppet import Puppet
 from tests.support.servers import user
 
 # One token for each word and for each newline.

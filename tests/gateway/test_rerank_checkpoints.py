@@ -15,8 +15,9 @@ from gateway.loading.models import load_models
 from schemas.config import Settings
 from schemas.embeddings import EmbeddingRequest
 from schemas.errors import SetupError
+from tests.support.margins import margins
 from tests.support.models import save_tiny
-from tests.support.rerankers import answering_tokenizer, margins
+from tests.support.rerankers import answering_tokenizer
 
 MODULE, LIBRARY = "sentence_bert_config.json", "config_sentence_transformers.json"
 KINDS = ("embedder", "pooled", "causal")

@@ -20,12 +20,12 @@ from backends.checkpoint import fetch_tokenizer, load_tokenizer
 from schemas.errors import InvalidRequestError, SetupError
 from schemas.rerank import RerankRequest
 from tests.support.decisions import computed_tokens, decide, load
+from tests.support.margins import margins
 from tests.support.models import MINILM, save_tiny
 from tests.support.rerankers import (
     JUDGE,
     answering_tokenizer,
     kalm_margin,
-    margins,
     save_kalm,
     yes_over_no,
 )

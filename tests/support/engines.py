@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from backends.local.engine import LanguageEngine
 from backends.local.language import LocalLanguageModel
@@ -22,26 +23,25 @@ class SpyRunner:
         self.before_forward = lambda batch: None
 
     def forward(self, batch):
-        self.batches.append(batch)
+        spans = [replace(each, tokens=each.tokens[:], slots=each.slots[:]) for each in batch.spans]
+        self.batches.append(replace(batch, spans=spans))
         self.before_forward(batch)
         return self.inner.forward(batch)
 
 
-def spied(
-    loader, runner, *, capacity=None, step_tokens=512, step_reads=256, running=16, cheap_rows=0
-):
+def spied(loader, runner, *, capacity=None, step_tokens=512, step_reads=256, running=16, **pace):
     """A backend over the runner with an empty cache, and the spy on it."""
     spy = SpyRunner(runner, capacity)
-    engine = LanguageEngine(spy, Limits(step_tokens, step_reads, running), cheap_rows)
-    worker = loader.worker("cpu")
-    return LocalLanguageModel(engine, worker, byte_vocabulary(), loader.sandbox, spy.capacity), spy
+    engine = LanguageEngine(spy, Limits(step_tokens, step_reads, running), **pace)
+    backend = LocalLanguageModel(loader.worker("cpu"), byte_vocabulary(), loader.sandbox, 2**20)
+    return backend.start(engine), spy
 
 
 @asynccontextmanager
-async def paused(loader):
+async def paused(loader, device="cpu"):
     """Everything submitted in the block reaches the engine before its next step."""
     gate = threading.Event()
-    loader.worker("cpu").post(gate.wait)
+    loader.worker(device).post(gate.wait)
     try:
         yield
         await asyncio.sleep(0)
@@ -56,7 +56,7 @@ async def drain(stream):
 async def run_together(loader, backend, generations):
     """The chunks of each generation, all of which are submitted at once."""
     streams = [await backend.generate(generation) for generation in generations]
-    async with paused(loader):
+    async with paused(loader, backend.worker.device.type):
         tasks = [asyncio.create_task(drain(stream)) for stream in streams]
     return await asyncio.gather(*tasks)
 

@@ -1,36 +1,30 @@
 """Checks of any device's kernels against the formulas, in float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
-from backends.local.ops import AttentionOptions
+from backends.local.ops import AttentionOptions, HeadShape
+from backends.local.parity import attention_formula
+from backends.local.tiles import spans_of
 
 
 def attention_error(ops, seed, spans, heads, sizes, window, softcap, is_causal):
     """`spans` has each sequence's count of rows, and how many tokens it has before them."""
     torch.manual_seed(seed)
-    spans = [(rows, rows + before * is_causal) for rows, before in spans]
-    (group, key_heads), capacity = heads, sum(length for _, length in spans)
+    rows, lengths = zip(*((rows, rows + before * is_causal) for rows, before in spans), strict=True)
+    (group, key_heads), capacity, spans = heads, sum(lengths), spans_of(rows, lengths)
     slots = np.random.default_rng(seed).permutation(capacity + 1)[:-1]
-    queries = torch.randn(sum(rows for rows, _ in spans), group * key_heads, sizes[0]).to(ops.dtype)
+    queries = torch.randn(sum(rows), group * key_heads, sizes[0])
     keys, values = (torch.full((capacity + 1, key_heads, size), torch.nan) for size in sizes)
     keys[slots], values[slots] = (torch.randn(capacity, key_heads, size) for size in sizes)
-    keys, values = keys.to(ops.dtype), values.to(ops.dtype)
+    inputs = [each.to(ops.dtype) for each in (queries, keys, values)]
 
-    plan = ops.plan(slots, spans, group, is_causal=is_causal)
-    arrays = map(ops.array, (queries, keys, values))
-    actual = ops.tensor(ops.attend(*arrays, plan, AttentionOptions(0.3, window, softcap)))
+    plan = ops.plan(ops.indices(slots), spans, HeadShape.of(*inputs), is_causal=is_causal)
+    arrays = (ops.array(each.to(getattr(ops, "device", "cpu"))) for each in inputs)
+    options = AttentionOptions(0.3, window, softcap)
+    actual = ops.tensor(ops.attend(*arrays, plan, options)).cpu()
 
-    expected, paths = [], torch.tensor(slots).split([length for _, length in spans])
-    for own, path in zip(queries.split([rows for rows, _ in spans]), paths, strict=True):
-        its_keys, its_values = (
-            x[path].double().repeat_interleave(group, 1) for x in (keys, values)
-        )
-        scores = torch.einsum("qhd,khd->hqk", own.double(), its_keys) * 0.3
-        if softcap:
-            scores = (scores / softcap).tanh() * softcap
-        ages = torch.arange(len(path) - len(own), len(path))[:, None] - torch.arange(len(path))
-        is_hidden = (ages.abs() >= (window or 2**30)) | ((ages < 0) & is_causal)
-        weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
-        expected.append(torch.einsum("hqk,khd->qhd", weights, its_values))
-    return (actual - torch.cat(expected)).abs().max().item()
+    expected = attention_formula(*inputs, replace(plan, slots=slots), spans, options)
+    return (actual - expected).abs().max().item()

@@ -1,6 +1,7 @@
 """The real models that tests download, and tiny random ones of real architectures."""
 
 import re
+from importlib.metadata import distribution
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -79,6 +80,10 @@ def save_tiny(folder, family, auto_class=AutoModelForCausalLM, **changes):
             weight.data += config.initializer_range * torch.randn_like(weight) * (weight.dim() == 1)
     model.save_pretrained(folder)
     return str(folder)
+
+
+def real_template(name):
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
 
 
 def byte_vocabulary(size=VOCABULARY_SIZE):

@@ -1,7 +1,6 @@
 """The real gateway and engine, over a stand-in model that tries to write what a test says."""
 
 import copy
-from importlib.metadata import distribution
 
 import torch
 
@@ -10,14 +9,11 @@ from backends.local.language import LocalLanguageModel
 from backends.local.scheduler import Limits
 from gateway.chat.service import chat
 from schemas.chat import ChatRequest
+from tests.support.models import real_template
 from tests.support.scripted import language_model, vocabulary_of
 from tests.support.servers import user
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-
-
-def real_template(name):
-    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
 
 
 class PuppetRunner:
@@ -70,7 +66,9 @@ class Puppet:
         vocabulary = vocabulary_of(self.tokenizer)
         self.runner = PuppetRunner(self.tokenizer, vocabulary)
         engine = LanguageEngine(self.runner, Limits(4096, 256, 16))
-        backend = LocalLanguageModel(engine, loader.worker("cpu"), vocabulary, loader.sandbox, 4096)
+        backend = LocalLanguageModel(loader.worker("cpu"), vocabulary, loader.sandbox, 4096).start(
+            engine
+        )
         self.model = language_model(self.tokenizer, backend, sandbox=loader.sandbox, **options)
         self.prompt, self.usage, self.context = "", {}, ""
 

@@ -8,9 +8,6 @@ from tokenizers import pre_tokenizers
 from transformers import AutoModelForSeq2SeqLM, Qwen2Tokenizer, T5Gemma2Config, XLMRobertaTokenizer
 from transformers.modeling_outputs import BaseModelOutput
 
-from gateway.rerank.dialects import rerank
-from gateway.rerank.service import Reranker
-from schemas.rerank import RerankRequest
 from tests.support.models import SHAPE
 from tests.support.vision import CLIP_TOWER
 
@@ -86,10 +83,3 @@ def kalm_margin(model, query, document, chunk_size, instruction):
 def yes_over_no(logits):
     yes, no = answering_tokenizer().convert_tokens_to_ids(["yes", "no"])
     return (logits[0, -1, yes] - logits[0, -1, no]).item()
-
-
-async def margins(registry, query, documents, **fields):
-    name, model = registry.pick(Reranker, None)
-    request = RerankRequest(query=query, documents=documents, return_margin=True, **fields)
-    results = (await rerank(model, name, request))["results"]
-    return [result["margin"] for result in sorted(results, key=lambda result: result["index"])]

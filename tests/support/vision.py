@@ -21,8 +21,7 @@ from transformers import (
     Qwen2VLImageProcessorPil,
 )
 
-from tests.support.models import FAMILIES, SHAPE
-from tests.support.puppet import real_template
+from tests.support.models import FAMILIES, SHAPE, real_template
 
 CONTROL = [
     *("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"),

@@ -14,7 +14,6 @@ from backends.local.cpu.compiling import body, kernel, part
 from backends.local.cpu.simd import WIDTH, at, load, per_word, scratch, splat, store, viewed
 from backends.local.cpu.softmax import FIRST, KEYS, LANE_FIELDS, LAST, PEAK, TOTAL, take_block
 from backends.local.cpu.steps import claim, write_step
-from backends.local.ops import Tile
 
 LARGEST_HEAD = 512
 # A tile within a bundle starts at any lane, so a strip read from there ends in a spare one.
@@ -24,21 +23,22 @@ _SQUARE, _EDGES = WIDTH * WIDTH, WIDTH + 1
 _QUERY, _COUNT, _PATH, _LENGTH, _SHIFT, _MEMBERS, _FIELDS = range(7)
 
 
-def bundled(tiles: list[Tile], slots: np.ndarray) -> np.ndarray:
+def bundled(tiles: np.ndarray, slots: np.ndarray) -> np.ndarray:
     """Each tile, and how many tiles the bundle has that starts with it, which may be none."""
-    members, leader, lanes = [0] * len(tiles), 0, WIDTH
-    for place, tile in enumerate(tiles):
-        lanes += tile.queries
-        if lanes > WIDTH or not _share_most(tiles[leader], tile, slots):
-            leader, lanes = place, tile.queries
-        members[leader] += 1
-    return np.array([(*tile, count) for tile, count in zip(tiles, members, strict=True)], np.int64)
+    rows = [[*tile, 0] for tile in tiles.tolist()]
+    leader, lanes = rows[0], WIDTH
+    for tile in rows:
+        lanes += tile[_COUNT]
+        if lanes > WIDTH or not _share_most(leader, tile, slots):
+            leader, lanes = tile, tile[_COUNT]
+        leader[_MEMBERS] += 1
+    return np.array(rows, np.int64)
 
 
-def _share_most(one: Tile, other: Tile, slots: np.ndarray) -> bool:
+def _share_most(one: list[int], other: list[int], slots: np.ndarray) -> bool:
     """The cache is a trie, so paths that meet in a slot are the same up to there."""
-    middle = min(one.length, other.length) // 2
-    return middle >= KEYS and bool(slots[one.path + middle] == slots[other.path + middle])
+    middle = min(one[_LENGTH], other[_LENGTH]) // 2
+    return middle >= KEYS and bool(slots[one[_PATH] + middle] == slots[other[_PATH] + middle])
 
 
 @kernel

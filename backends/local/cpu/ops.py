@@ -1,5 +1,6 @@
 """The kernels behind `Ops`. Their arrays are numpy's, which cost less to make than tensors."""
 
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,8 @@ from backends.local.cpu.linear import CpuLinear
 from backends.local.cpu.memory import Arena, reserve, rows_of
 from backends.local.cpu.simd import WIDTH
 from backends.local.cpu.tapes import Launcher, Replayed
-from backends.local.ops import AttentionOptions, Finish, Layers, Plan, Rotation, Spans, cut_tiles
+from backends.local.ops import AttentionOptions, Finish, HeadShape, Layers, Plan, Rotation
+from backends.local.tiles import Spans, cut_tiles
 
 _NOTHING = np.empty(0, np.float32)
 
@@ -28,6 +30,9 @@ class CpuOps:
         # The cast changes nothing, except that the check in float32 then widens the cache too.
         return reserve(shape, self.dtype).to(self.dtype)
 
+    def reserve_indices(self, count: int) -> np.ndarray:
+        return np.frombuffer(mmap.mmap(-1, 8 * count, mmap.MAP_PRIVATE), np.int64)
+
     def array(self, tensor: Tensor) -> np.ndarray:
         is_half = tensor.dtype == torch.bfloat16
         tensor = tensor.detach().contiguous()
@@ -40,9 +45,9 @@ class CpuOps:
     def indices(self, numbers: np.ndarray) -> np.ndarray:
         return numbers
 
-    def plan(self, slots: np.ndarray, spans: Spans, group: int, *, is_causal: bool) -> Plan:
-        tiles = attention.bundled(cut_tiles(spans, group, WIDTH), slots)
-        return Plan(slots, tiles, WIDTH, is_causal)
+    def plan(self, slots: np.ndarray, spans: Spans, shape: HeadShape, *, is_causal: bool) -> Plan:
+        tiles = attention.bundled(cut_tiles(spans, shape.group, WIDTH), slots)
+        return Plan(slots, tiles, is_causal)
 
     def attend(
         self,

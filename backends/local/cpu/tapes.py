@@ -19,7 +19,7 @@ from backends.local.cpu.memory import rows_of
 from backends.local.cpu.steps import STEP_WORDS, play
 from backends.local.ops import Layers, Plan
 
-_MOST_ROWS, _MOST_SLOTS = 32, 2**21
+_MOST_ROWS = 32
 _KEPT_TAPES = 96
 
 
@@ -84,23 +84,24 @@ class _Recording:
 
 
 class Replayed:
-    """Copies each batch into the inputs of the recording that has its size."""
+    """Copies each batch into the inputs of the recording that has its size.
+
+    The slots of every plan must be the same array.
+    """
 
     def __init__(self, launcher: Launcher, layers: Layers) -> None:
         self._launcher, self._layers = launcher, layers
-        self._slots = np.empty(_MOST_SLOTS, np.int64)
         self._recordings: LRUCache[tuple[int, int], _Recording] = LRUCache(_KEPT_TAPES)
 
     def __call__(
         self, states: np.ndarray, angles: np.ndarray, writes: np.ndarray, plan: Plan
     ) -> tuple[np.ndarray, np.ndarray]:
-        if len(states) > _MOST_ROWS or len(plan.slots) > _MOST_SLOTS:
+        if len(states) > _MOST_ROWS:
             return self._layers(states, angles, writes, plan)
         given = states, angles, writes, plan.tiles
         if (size := (len(states), len(plan.tiles))) not in self._recordings:
             self._recordings[size] = self._record(given, plan)
         recording = self._recordings[size]
-        self._slots[: len(plan.slots)] = plan.slots
         for own, values in zip(recording.inputs, given, strict=True):
             own[:] = values
         play(self._launcher.threads, recording.tape.steps)
@@ -108,6 +109,6 @@ class Replayed:
 
     def _record(self, like: Sequence[np.ndarray], plan: Plan) -> _Recording:
         states, angles, writes, tiles = inputs = [rows_of(each.shape, each.dtype) for each in like]
-        plan = replace(plan, slots=self._slots, tiles=tiles)
+        plan = replace(plan, tiles=tiles)
         with self._launcher.recording() as tape:
             return _Recording(tape, inputs, self._layers(states, angles, writes, plan))

@@ -14,7 +14,11 @@ class Runner(Protocol):
         """Whether a span can start right after this cached slot."""
 
     def forward(self, batch: Batch) -> Tensor:
-        """The logits of `batch.reads`, shaped (reads, vocabulary)."""
+        """The logits of `batch.reads`, shaped (reads, vocabulary). They hold until the next pass.
 
-    def exact(self, rows: list[int], tokens: list[int]) -> Tensor | None:
+        A pass that may have put NaN in the cache has it in its logits too, for which a batch with
+        no reads may get one row.
+        """
+
+    def exact(self, rows: Tensor, tokens: Tensor) -> Tensor | None:
         """Those cells of the head's last result in float32, before any cap or scale, if it can."""

@@ -1,6 +1,7 @@
 """The general fast path: transformers' modules on one unpadded batch, over a shared cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,57 +14,68 @@ from backends.local.attention import (
     PlannedAttention,
     set_text_attention,
 )
-from backends.local.devices import finite, on_device
 from backends.local.heads import watched_head
-from backends.local.ops import AttentionOptions, Ops
-from backends.local.runners.layout import LayerShape, Layout
+from backends.local.ops import Array, AttentionOptions, HeadShape, Ops, Planner
+from backends.local.runners.layout import LayerShape
 from backends.local.runners.rope import long_rope_threshold
+from backends.local.runners.slotted import SlottedRunner
 from backends.local.sequences import Batch
 
 
-class FlatRunner:
+class FlatRunner(SlottedRunner):
     def __init__(
-        self, model: PreTrainedModel, capacity: int, layers: list[LayerShape], ops: Ops
+        self,
+        model: PreTrainedModel,
+        capacity: int,
+        layers: list[LayerShape],
+        ops: Ops,
+        context_length: int,
     ) -> None:
         set_text_attention(model, FLAT_ATTENTION)
-        self.capacity = capacity
-        self._model, self._ops, self._device = model, ops, model.device
-        self._cache = [layer.allocate(capacity, ops) for layer in layers]
-
-    def can_resume(self, slot: int) -> bool:
-        return True
+        self._model, self._head = model, watched_head(model)
+        self._head_inputs: Sequence[Tensor] = ()
+        caches = [layer.allocate(capacity, ops) for layer in layers]
+        super().__init__(partial(_run, model, ops, caches), ops, layers, capacity, context_length)
 
     def forward(self, batch: Batch) -> Tensor:
-        layout = Layout.of(batch, self.capacity)
-        columns = on_device(layout.columns, self._device)
-        attend = _CachedAttention(self._ops, layout, columns[2], iter(self._cache))
-        # The wrapper, not the bare decoder: it holds the final softcap and logit scaling.
-        logits: Tensor = self._model(
-            input_ids=columns[0:1],
-            position_ids=columns[1:2],
-            use_cache=False,
-            logits_to_keep=on_device(layout.reads, self._device),
-            attend=attend,
-        ).logits
-        # NaN in a row with no logits would spoil the cache unseen.
-        if len(batch.reads) < batch.size:
-            finite(attend.last_values.amax())
-        return logits[0, : len(batch.reads)]
+        logits, *self._head_inputs = self._results(batch)
+        return logits
 
-    def exact(self, rows: list[int], tokens: list[int]) -> Tensor | None:
-        head = watched_head(self._model)
-        return None if head is None else head.exact(head.states[rows], tokens)
+    def exact(self, rows: Tensor, tokens: Tensor) -> Tensor | None:
+        return None if self._head is None else self._head.exact(self._head_inputs[0][rows], tokens)
+
+
+def _run(
+    model: PreTrainedModel,
+    ops: Ops,
+    caches: list[tuple[Tensor, Tensor]],
+    columns: Array,
+    reads: Array,
+    planner: Planner,
+) -> list[Tensor]:
+    """A `Pass` that gives the logits, and the head's input if it is watched."""
+    columns, head = ops.tensor(columns), watched_head(model)
+    attend = _CachedAttention(PlannedAttention(ops, planner), columns[2], iter(caches))
+    # The wrapper, not the bare decoder: it holds the final softcap and logit scaling.
+    logits: Tensor = model(
+        input_ids=columns[0:1],
+        position_ids=columns[1:2],
+        use_cache=False,
+        logits_to_keep=ops.tensor(reads),
+        attend=attend,
+    ).logits[0]
+    logits[0, :1] += 0 * attend.last_values.amax()  # NaN if any row is.
+    return [logits] if head is None else [logits, head.states]
 
 
 class _CachedAttention:
     """Serves one forward pass. Layers are told apart by the order in which they call."""
 
     def __init__(
-        self, ops: Ops, layout: Layout, writes: Tensor, layers: Iterator[tuple[Tensor, Tensor]]
+        self, attend: PlannedAttention, writes: Tensor, layers: Iterator[tuple[Tensor, Tensor]]
     ) -> None:
         self.last_values = torch.empty(0)
-        self._writes, self._layers = writes, layers
-        self._attend = PlannedAttention(ops, layout.slots, layout.spans, is_causal=True)
+        self._attend, self._writes, self._layers = attend, writes, layers
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -93,7 +105,7 @@ def flat_layers(model: PreTrainedModel, context_length: int) -> list[LayerShape]
     shapes: list[LayerShape] = []
 
     def record(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        shapes.append(LayerShape(key.shape[1], key.shape[2], value.shape[2], options.window))
+        shapes.append(LayerShape(*HeadShape.of(query, key, value)[:4], options.window))
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     set_text_attention(model, FLAT_ATTENTION)

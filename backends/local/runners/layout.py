@@ -1,20 +1,26 @@
 """A batch as the flat arrays that kernels take, and the cache that they share."""
 
+from array import array
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
-from backends.local.ops import Ops, Spans
+from backends.local.ops import HeadShape, Ops
 from backends.local.sequences import Batch
+from backends.local.tiles import Spans, ranges, spans_of
 
 
 @dataclass(frozen=True)
 class LayerShape:
+    heads: int
     key_heads: int
     key_size: int
     value_size: int
     window: int | None
+
+    def head_shape(self, ops: Ops) -> HeadShape:
+        return HeadShape(self.heads, self.key_heads, self.key_size, self.value_size, ops.dtype)
 
     def allocate(self, capacity: int, ops: Ops) -> tuple[Tensor, Tensor]:
         """Its keys and its values.
@@ -32,22 +38,27 @@ class Layout:
     """Shaped (3, rows): each row's token, its position, and the slot that it fills."""
     reads: np.ndarray
     """The rows whose logits are wanted. A model needs at least one, so it may be a stand-in."""
-    slots: np.ndarray
     spans: Spans
+    changes: np.ndarray
+    """Shaped (2, count): places in the table of paths, and the slots that they lack."""
 
     @classmethod
-    def of(cls, batch: Batch, capacity: int) -> "Layout":
+    def of(cls, batch: Batch, capacity: int, lane_length: int) -> "Layout":
         tokens: list[int] = []
-        positions: list[int] = []
+        numbers: list[int] = []
+        unsent = array("q")
         for span in batch.spans:
-            tokens += span.tokens[span.start : len(span.slots)]
-            positions += range(span.start, len(span.slots))
-        writes = [capacity] * batch.size
+            end = len(span.slots)
+            tokens += span.tokens[span.start : end]
+            unsent += span.slots[span.sent :]
+            numbers += span.start, end, span.sent, span.lane * lane_length
+        starts, ends, sent, paths = np.array(numbers).reshape(-1, 4).T
+        writes, rows = [capacity] * batch.size, batch.rows
         for slot in batch.fresh:
-            writes[batch.rows[slot]] = slot
+            writes[rows[slot]] = slot
         return cls(
-            np.array([tokens, positions, writes]),
-            np.array([batch.rows[slot] for slot in batch.reads] or [0]),
-            np.concatenate([np.frombuffer(span.slots, np.int64) for span in batch.spans]),
-            [(len(span.slots) - span.start, len(span.slots)) for span in batch.spans],
+            np.array([tokens, ranges(starts, ends - starts), writes]),
+            np.array([rows[slot] for slot in batch.reads] or [0]),
+            spans_of(ends - starts, ends, paths),
+            np.array([ranges(paths + sent, ends - sent), np.frombuffer(unsent, np.int64)]),
         )

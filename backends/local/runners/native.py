@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -19,6 +20,7 @@ from backends.base import Images
 from backends.local.heads import watched_head
 from backends.local.runners.rope import long_rope_threshold
 from backends.local.sequences import Batch, Span
+from backends.local.transfers import on_device
 
 # Recurrent state costs memory however short its sequence is, so the count is bounded too.
 _MAX_SNAPSHOTS = 32
@@ -63,12 +65,14 @@ class NativeRunner:
     def can_resume(self, slot: int) -> bool:
         return slot in self._snapshots
 
-    def exact(self, rows: list[int], tokens: list[int]) -> Tensor | None:
+    def exact(self, rows: Tensor, tokens: Tensor) -> Tensor | None:
         if self._head is None:
             return None
-        return self._head.exact(torch.stack([self._head_inputs[row] for row in rows]), tokens)
+        inputs = torch.stack([states for _, states in sorted(self._head_inputs.items())])
+        return self._head.exact(inputs[rows], tokens)
 
     def forward(self, batch: Batch) -> Tensor:
+        self._head_inputs = {}
         for slot in batch.fresh:
             self._snapshots.pop(slot, None)
         awaited = Counter(span.slots[span.start - 1] for span in batch.spans if span.start)
@@ -119,7 +123,7 @@ class NativeRunner:
                 rows, state = self._extend(state, span, range(done, upto), wanted)
                 logits.update(zip((slots[position] for position in wanted), rows, strict=True))
                 if self._head is not None:
-                    inputs = self._head.states[[position - upto for position in wanted]]
+                    inputs = self._head.states[_last(wanted, upto, self._head.states)]
                     places = (batch.reads[slots[position]] for position in wanted)
                     self._head_inputs.update(zip(places, inputs, strict=True))
                 done = upto
@@ -153,10 +157,10 @@ class NativeRunner:
             inputs |= image_inputs(span.images, end, self._model)
         if self._trims_logits:
             inputs["logits_to_keep"] = end - wanted[0] if wanted else 1
-        ids = torch.tensor([span.tokens[positions.start : end]], device=self._model.device)
+        ids = on_device([span.tokens[positions.start : end]], self._model.device)
         vars(backbone)["rope_deltas"] = state.rope_deltas
         output = self._model(input_ids=ids, **inputs)
-        rows = output.logits[0, [position - end for position in wanted]]
+        rows = output.logits[0, _last(wanted, end, ids)]
         return rows, _State(output.get("cache"), vars(backbone)["rope_deltas"])
 
     def _refresh_anchors(self, span: Span) -> None:
@@ -178,6 +182,11 @@ class NativeRunner:
             if tokens <= self.capacity // 2 and len(idle) - dropped <= _MAX_SNAPSHOTS:
                 break
             tokens -= self._snapshots.pop(slot).length
+
+
+def _last(positions: list[int], end: int, like: Tensor) -> Tensor:
+    """The positions as indices from the end, on the tensor's device."""
+    return on_device(np.array(positions, np.int64) - end, like.device)
 
 
 def image_inputs(images: Images, tokens: int, model: PreTrainedModel) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ class PlainRunner:
     def can_resume(self, slot: int) -> bool:
         return False
 
-    def exact(self, rows: list[int], tokens: list[int]) -> Tensor | None:
+    def exact(self, rows: Tensor, tokens: Tensor) -> Tensor | None:
         return None
 
     def forward(self, batch: Batch) -> Tensor:

@@ -35,6 +35,7 @@ class Probe:
         with self._precision():
             outputs = [model(input_ids=ids, use_cache=False).logits[0] for ids in inputs]
         self._expected = torch.cat([logits[_SHARED:] for logits in outputs])
+        parity.require_no_overflow(self._expected, self._dtype)
 
     def check(self, build: BuildRunner, model: PreTrainedModel) -> None:
         """Runs the sequences chunked, forked and side by side, and raises if the logits differ."""
@@ -42,6 +43,14 @@ class Probe:
             sequences = {Sequence([], read_from=_SHARED): tokens for tokens in self._sequences}
             actual = run_in_chunks(build(model, sum(LENGTHS)), sequences)
         parity.require_close(actual, self._expected, self._dtype)
+
+
+def first_logits(runner: Runner) -> Tensor:
+    """The runner's logits after one token, from which their size, dtype and device can be read."""
+    cache = PrefixCache(runner.capacity)
+    scheduler: Scheduler[Sequence] = Scheduler(cache, Limits(1, 1, 1), runner.can_resume)
+    scheduler.add(Sequence([0], read_from=0))
+    return runner.forward(scheduler.plan().batch)
 
 
 def run_in_chunks(runner: Runner, sequences: dict[Sequence, list[int]]) -> Tensor:

@@ -12,15 +12,17 @@ from transformers import PreTrainedModel
 
 from backends.local import parity
 from backends.local.attention import set_text_attention
+from backends.local.device_ops import ops_for
 from backends.local.devices import can_fuse
 from backends.local.fused_decoder import FusedDecoder, is_like_llama
-from backends.local.ops import Ops, ops_for
+from backends.local.ops import Ops
 from backends.local.packing import can_pack, pack_linear_layers
 from backends.local.runners.flat import FlatRunner, flat_layers
 from backends.local.runners.fused import FusedRunner
 from backends.local.runners.layout import LayerShape
 from backends.local.runners.native import NativeRunner, Resumption
 from backends.local.runners.probe import LENGTHS, BuildRunner, Probe
+from backends.local.weights import reload
 from schemas.errors import SetupError
 
 
@@ -28,8 +30,9 @@ from schemas.errors import SetupError
 class RunnerChoice:
     build: BuildRunner
     token_bytes: int
-    shares_slots: bool
     stock_attention: str
+    probe: Probe
+    """One that the runner has passed, in the model's own precision unless it is the native one."""
 
 
 def choose_runner(
@@ -41,20 +44,20 @@ def choose_runner(
     if is_like_llama(model) and can_fuse(model.device, model.dtype):
         with parity.attempt("Leaving its layers unfused, which is slower"):
             return model, _fused(model, context_length, rough)
-        del model  # Frees the changed copy before another is loaded.
-        model = load()
+        del model
+        model = reload(load)
     exact = rough
     with parity.attempt("Checking the model in its own precision only"):
         exact = Probe(model, exact=True)
-    choice = _flat(model, context_length, [exact, rough]) or _native(model, exact)
+    choice = _flat(model, context_length, exact, rough) or _native(model, exact)
     if not can_pack(model.device, model.dtype):
         return model, choice
     with parity.attempt("Leaving the linear layers unpacked, which is slower"):
         pack_linear_layers(model, spare=_towers(model))
         rough.check(choice.build, model)
         return model, choice
-    del model  # Frees the changed copy before another is loaded.
-    return load(), choice
+    del model
+    return reload(load), choice
 
 
 def _fused(model: PreTrainedModel, context_length: int, probe: Probe) -> RunnerChoice:
@@ -64,18 +67,11 @@ def _fused(model: PreTrainedModel, context_length: int, probe: Probe) -> RunnerC
         model, flat_layers(model, context_length), ops, max(context_length, *LENGTHS)
     )
 
-    def builder(*, uses_graphs: bool) -> BuildRunner:
-        def build(_: PreTrainedModel, capacity: int) -> FusedRunner:
-            return FusedRunner(decoder, capacity, uses_graphs=uses_graphs)
+    def build(_: PreTrainedModel, capacity: int) -> FusedRunner:
+        return FusedRunner(decoder, capacity)
 
-        probe.check(build, model)
-        return build
-
-    build = builder(uses_graphs=False)
-    if decoder.device.type == "cuda":
-        with parity.attempt("Using no CUDA graphs, which is slower"):
-            build = builder(uses_graphs=True)
-    return RunnerChoice(build, _token_bytes(decoder.shapes, ops), True, stock_attention)
+    probe.check(build, model)
+    return RunnerChoice(build, _token_bytes(decoder.shapes, ops), stock_attention, probe)
 
 
 def _token_bytes(layers: list[LayerShape], ops: Ops) -> int:
@@ -91,15 +87,18 @@ def _towers(model: PreTrainedModel) -> list[nn.Module]:
     return [part for part in model.base_model.children() if decoder not in part.modules()]
 
 
-def _flat(model: PreTrainedModel, context_length: int, probes: list[Probe]) -> RunnerChoice | None:
+def _flat(
+    model: PreTrainedModel, context_length: int, exact: Probe, rough: Probe
+) -> RunnerChoice | None:
     stock_attention = _attention(model)
     with parity.attempt("Using the native runner, which is slower"):
         layers = flat_layers(model, context_length)
         ops = ops_for(model.device, model.dtype)
-        build = partial(FlatRunner, layers=layers, ops=ops)
-        for probe in probes:
+        length = max(context_length, *LENGTHS)
+        build = partial(FlatRunner, layers=layers, ops=ops, context_length=length)
+        for probe in (exact, rough):
             probe.check(build, model)
-        return RunnerChoice(build, _token_bytes(layers, ops), True, stock_attention)
+        return RunnerChoice(build, _token_bytes(layers, ops), stock_attention, rough)
     set_text_attention(model, stock_attention)
     return None
 
@@ -109,12 +108,18 @@ def _attention(model: PreTrainedModel) -> str:
 
 
 def _native(model: PreTrainedModel, probe: Probe) -> RunnerChoice:
-    for resumption in Resumption:
+    def checked(resumption: Resumption) -> RunnerChoice:
+        build = partial(NativeRunner, resumption=resumption)
+        probe.check(build, model)
+        return RunnerChoice(build, _native_token_bytes(model), _attention(model), probe)
+
+    for resumption in (Resumption.CHUNKS, Resumption.TOKENS):
         with parity.attempt(f"It can't go on {resumption.value}", logging.DEBUG):
-            build = partial(NativeRunner, resumption=resumption)
-            probe.check(build, model)
-            return RunnerChoice(build, _native_token_bytes(model), False, _attention(model))
-    raise SetupError("it is not causal: its logits depend on the tokens that follow")
+            return checked(resumption)
+    try:
+        return checked(Resumption.NEVER)
+    except parity.MismatchError:
+        raise SetupError("it is not causal: its logits depend on the tokens that follow") from None
 
 
 def _native_token_bytes(model: PreTrainedModel) -> int:

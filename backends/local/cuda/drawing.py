@@ -1,0 +1,285 @@
+"""Draws all of a step's tokens in one kernel launch, exactly and with no sort of the vocabulary.
+
+The rules are those of `cpu/drawing.py`, against which `check` compares it. The random numbers
+differ, so a seed gives another reply than on a CPU.
+"""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from backends.base import Sampling
+from backends.local.cpu import drawing as host
+from backends.local.parity import MismatchError
+from backends.local.sampling import Draw
+from backends.local.transfers import on_device
+
+# A draw's record has words of 32 bits: its row, its position, the seed's halves, top_k, where its
+# mask and its edits start in the upload, the count of edits, the temperature, top_p and min_p.
+_RECORD = struct.Struct("iiQiiiifff4x")
+_WORDS = tl.constexpr(_RECORD.size // 4)
+_LANES = 8192
+_LEAST = tl.constexpr(-math.inf)
+
+
+def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A `Drawing`."""
+    size, end = logits.shape[1], len(draws) * _RECORD.size // 4
+    records: list[bytes] = []
+    extras: list[np.ndarray] = []
+    for draw in draws:
+        settings, mask_at, edits_at, edits = draw.settings, 0, 0, 0
+        if draw.mask is not None:
+            mask_at, end = end, end + draw.mask.size
+            extras.append(draw.mask)
+        if draw.edits is not None:
+            edits_at, edits, end = end, len(draw.edits), end + draw.edits.size
+            extras.append(draw.edits)
+        records.append(
+            _RECORD.pack(
+                draw.row,
+                draw.position,
+                settings.seed % 2**64,
+                settings.top_k if settings.top_k and settings.top_k < size else 0,
+                mask_at,
+                edits_at,
+                edits,
+                0 if settings.is_greedy else settings.temperature,
+                settings.top_p,
+                settings.min_p,
+            )
+        )
+    upload = bytearray().join([*records, *(each.data for each in extras)])
+    words = on_device(np.frombuffer(upload, np.int32), logits.device)
+    lanes = min(_LANES, triton.next_power_of_2(size))
+    depth = triton.cdiv(size, lanes)
+    scratch = logits.new_empty(len(draws), depth * lanes, dtype=torch.float32)
+    tokens = logits.new_empty(len(draws), dtype=torch.int64)
+    choose[(len(draws),)](
+        *(logits.contiguous(), words, scratch, tokens),
+        *(size, lanes, depth, triton.next_power_of_2(depth)),
+        num_warps=min(16, max(1, lanes // 256)),
+    )
+    return tokens
+
+
+def check(like: Tensor) -> None:
+    """Compiles the kernel for such logits, and raises unless it draws what the host may draw."""
+    size, numbers = like.shape[1], np.random.default_rng(0)
+    logits = torch.from_numpy(numbers.normal(0, 3, (2, size))).to(like.dtype)
+    mask = numbers.integers(-(2**31), 2**31, (1, -(-size // 32)), np.int32) | 1
+    edits = np.array([[0, 20, 2, 1], [logits[1].argmax(), -np.inf, 1, 0]], np.float32)[:size]
+    best = Draw(0, Sampling(temperature=0))
+    draws = [best, replace(best, row=1, mask=mask), replace(best, row=1, edits=edits[-1:])]
+    draws += [replace(best, edits=edits[:1]), Draw(1, Sampling(top_p=1e-6), mask=mask)]
+    few = [Draw(1, Sampling(seed, temperature=9, top_k=3)) for seed in range(4)]
+    tokens = draw_tokens(logits.to(like.device), draws + few).cpu()
+    third = logits[1].topk(min(3, size)).values[-1]
+    is_right = tokens[: len(draws)].equal(host.draw_tokens(logits, draws))
+    if not is_right or (logits[1, tokens[len(draws) :]] < third).any():
+        raise MismatchError("its tokens differ from those drawn on the CPU")
+
+
+@triton.jit
+def choose(
+    logits: tl.tensor,
+    words: tl.tensor,
+    scratch: tl.tensor,
+    tokens: tl.tensor,
+    size: tl.constexpr,
+    lanes: tl.constexpr,
+    depth: tl.constexpr,
+    padded_depth: tl.constexpr,
+) -> None:
+    """One draw. Its row is read as `depth` blocks, so that token t falls in lane `t % lanes`."""
+    record = words + tl.program_id(0) * _WORDS
+    row = scratch + tl.program_id(0).to(tl.int64) * depth * lanes
+    _restrict(logits + tl.load(record).to(tl.int64) * size, words, record, row, size, lanes, depth)
+
+    lane = tl.arange(0, lanes)
+    peaks, places = tl.full([lanes], _LEAST, tl.float32), lane
+    for start in tl.range(0, depth * lanes, lanes, loop_unroll_factor=2):
+        values = tl.load(row + start + lane)
+        places = tl.where(values > peaks, start + lane, places)
+        peaks = tl.maximum(peaks, values)
+    peak, temperature = tl.max(peaks), _real(record + 8)
+    token = tl.min(tl.where(peaks == peak, places, size))
+    if (temperature > 0) & (peak > _LEAST):
+        floor, top_k = peak - 88 * temperature, tl.load(record + 4)  # Below it, weights are 0.
+        if top_k > 0:
+            floor = _kth_largest(row, top_k, peaks, floor, peak, lanes, depth)
+        token = _sample(row, record, token, floor, peak, temperature, lanes, depth, padded_depth)
+    tl.store(tokens + tl.program_id(0), token)
+
+
+@triton.jit
+def _real(word: tl.tensor) -> tl.tensor:
+    return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _finite(values: tl.tensor) -> tl.tensor:
+    """NaN and infinity would keep the searches from ending. The engine reports them."""
+    return tl.where(values < -_LEAST, values, _LEAST)
+
+
+@triton.jit
+def _restrict(
+    source: tl.tensor,
+    words: tl.tensor,
+    record: tl.tensor,
+    row: tl.tensor,
+    size: tl.constexpr,
+    lanes: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    """Copies the logits into `row`, under the draw's mask and with its edits."""
+    mask_at, edits, count = tl.load(record + 5), words + tl.load(record + 6), tl.load(record + 7)
+    for start in tl.range(0, depth * lanes, lanes, loop_unroll_factor=2):
+        token = start + tl.arange(0, lanes)
+        values = tl.load(source + token, token < size, other=_LEAST).to(tl.float32)
+        if mask_at > 0:
+            bits = tl.load(words + mask_at + token // 32, token < size, other=0)
+            values = tl.where((bits >> (token % 32)) & 1 == 1, values, _LEAST)
+        tl.store(row + token, _finite(values))
+    tl.debug_barrier()
+    for start in range(0, count, lanes):
+        number = start + tl.arange(0, lanes)
+        edit = edits + 4 * tl.minimum(number, count - 1)
+        targets = row + _real(edit).to(tl.int32)
+        values, penalty = tl.load(targets) + _real(edit + 1), _real(edit + 2)
+        values = tl.where(values > 0, tl.div_rn(values, penalty), values * penalty)
+        tl.debug_barrier()  # In a small vocabulary, several threads hold each number.
+        tl.store(targets, _finite(values - _real(edit + 3)), number < count)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _kth_largest(
+    row: tl.tensor,
+    k: tl.tensor,
+    peaks: tl.tensor,
+    low: tl.tensor,
+    peak: tl.tensor,
+    lanes: tl.constexpr,
+    depth: tl.constexpr,
+) -> tl.tensor:
+    """The row's k-th largest value, or `low` if that is more.
+
+    It is at least the k-th largest of the lanes' peaks, which takes no pass over the row to find,
+    and for a small k it is at most a few values above that.
+    """
+    high = peak
+    while low < high:
+        pivot = _between(low, high)
+        is_above = peaks > pivot
+        next_above = tl.min(tl.where(is_above, peaks, high))
+        next_below = tl.max(tl.where(is_above, low, tl.maximum(peaks, low)))
+        low, high = _narrow(low, high, tl.sum(is_above.to(tl.int32)), k, next_below, next_above)
+
+    high, passes = peak, 0
+    while low < high:
+        pivot = tl.where(passes < 3, low, _between(low, high))
+        counts = tl.zeros([lanes], tl.int32)
+        above, below = tl.zeros_like(peaks) + high, tl.zeros_like(peaks) + low
+        for start in tl.range(0, depth * lanes, lanes, loop_unroll_factor=2):
+            values = tl.load(row + start + tl.arange(0, lanes))
+            counts += (values > pivot).to(tl.int32)
+            above = tl.where(values > pivot, tl.minimum(above, values), above)
+            below = tl.where(values > pivot, below, tl.maximum(below, values))
+        low, high = _narrow(low, high, tl.sum(counts), k, tl.max(below), tl.min(above))
+        passes += 1
+    return low
+
+
+@triton.jit
+def _between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    middle = low / 2 + high / 2
+    return tl.where((low <= middle) & (middle < high), middle, low)
+
+
+@triton.jit
+def _narrow(
+    low: tl.tensor,
+    high: tl.tensor,
+    count: tl.tensor,
+    k: tl.tensor,
+    below: tl.tensor,
+    above: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The bounds, once `count` values lie above a pivot, whose neighbours are the last two."""
+    new_high = tl.where(count < k, below, tl.where(count == k, above, high))
+    return tl.where(count < k, low, above), new_high
+
+
+@triton.jit
+def _sample(
+    row: tl.tensor,
+    record: tl.tensor,
+    token: tl.tensor,
+    floor: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    lanes: tl.constexpr,
+    depth: tl.constexpr,
+    padded_depth: tl.constexpr,
+) -> tl.tensor:
+    """Draws a lane by its weight and then a token in it, until one lies in the nucleus.
+
+    The candidates are those that rank above the last token drawn, at first all from `floor` up.
+    """
+    seed = tl.load(record + 3).to(tl.int64) << 32 | tl.load(record + 2).to(tl.int64) & 0xFFFFFFFF
+    position, top_p, min_p = tl.load(record + 1), _real(record + 9), _real(record + 10)
+    lane, block, rate = tl.arange(0, lanes), tl.arange(0, padded_depth), 1 / temperature
+    bar, last_tie, nucleus = floor, position * 0 + depth * lanes, top_p * 0
+    rounds, is_done = position * 0, position < 0
+    while not is_done:
+        sums, totals = tl.zeros([lanes], tl.float32), tl.zeros([lanes], tl.float32)
+        for start in tl.range(0, depth * lanes, lanes, loop_unroll_factor=2):
+            values = tl.load(row + start + lane)
+            weights = _weights(values, start + lane, bar, last_tie, peak, rate)
+            totals += weights
+            sums += tl.where(weights >= min_p, weights, 0)
+        total = tl.sum(totals)
+        nucleus = tl.where(rounds == 0, top_p * total, nucleus)
+        is_done = (rounds > 0) & (total <= nucleus)
+        if not is_done:
+            one, other, _, _ = tl.philox(seed, position, rounds, rounds * 0, rounds * 0)
+            own = block * lanes + _land(sums, lane, tl.uint_to_uniform_float(one))
+            column = tl.load(row + own, block < depth, other=_LEAST)
+            shares = _weights(column, own, bar, last_tie, peak, rate)
+            shares = tl.where(shares >= min_p, shares, 0)
+            token = _land(shares, own, tl.uint_to_uniform_float(other))
+            bar, last_tie, is_done = tl.load(row + token), token, top_p == 1
+            rounds += 1
+    return token
+
+
+@triton.jit
+def _weights(
+    values: tl.tensor,
+    tokens: tl.tensor,
+    bar: tl.tensor,
+    last_tie: tl.tensor,
+    peak: tl.tensor,
+    rate: tl.tensor,
+) -> tl.tensor:
+    """Relative to the best token's, and 0 unless the token ranks above (`bar`, `last_tie`)."""
+    is_candidate = (values > bar) | ((values == bar) & (tokens < last_tie))
+    return tl.where(is_candidate, tl.exp((values - peak) * rate), 0)
+
+
+@triton.jit
+def _land(weights: tl.tensor, names: tl.tensor, share: tl.tensor) -> tl.tensor:
+    """The name at that share of the total. Whatever the rounding, it is one that has weight."""
+    has_weight = weights > 0
+    last = tl.max(tl.where(has_weight, names, 0))
+    is_past = tl.cumsum(weights, 0) > share * tl.sum(weights)
+    return tl.min(tl.where(has_weight & is_past, names, last))
