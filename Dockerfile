@@ -7,12 +7,14 @@ ENV PATH=/opt/venv/bin:$PATH \
     HF_HOME=/cache/huggingface \
     NUMBA_CACHE_DIR=/cache/numba \
     TRITON_CACHE_DIR=/cache/triton \
-    LOGITGATE_HOST=0.0.0.0
+    LOGITGATE_HOST=0.0.0.0 \
+    LOGITGATE_URL_FILE=/tmp/logitgate.url
 VOLUME /cache
 EXPOSE 8000
-# The first start downloads the models.
-HEALTHCHECK --interval=15s --timeout=5s --start-period=15m \
-    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.getenv('LOGITGATE_PORT', 8000))); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+# A first start downloads the models, and on a GPU compiles kernels and captures CUDA graphs. The
+# first check that passes ends the start period, so a long one delays nothing.
+HEALTHCHECK --interval=15s --timeout=5s --start-period=30m \
+    CMD ["python", "-m", "gateway.cli.health"]
 ENTRYPOINT ["logitgate"]
 CMD ["serve"]
 
@@ -34,7 +36,8 @@ COPY . .
 RUN uv pip install --no-deps .
 
 FROM base AS cuda
-# Triton builds its launchers with a C compiler. Debian drops old versions, so none is pinned.
+# Triton compiles C modules at run time, against the Python headers that the base image has.
+# Debian drops old versions, so none is pinned.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

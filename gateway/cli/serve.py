@@ -2,6 +2,7 @@
 
 import argparse
 
+from gateway.cli.health import record_url
 from gateway.cli.logs import start_logging
 from gateway.cli.settings import (
     add_decision_flags,
@@ -74,6 +75,7 @@ def run(options: argparse.Namespace) -> None:
                 f"Other machines could use a server on {settings.host}. Give it --api-key, or "
                 "--allow-no-key if something else keeps them out."
             )
+        record_url(listener.url)
         from backends.local.loading import LocalLoader
         from backends.sandbox import Sandbox
         from gateway.http.server import serve
