@@ -6,7 +6,9 @@
 
 x-gateway: &gateway
   init: true
+  # Docker restarts a container that exits, but never one that is only unhealthy.
   restart: unless-stopped
+  # Longer than the server's own shutdown_grace.
   stop_grace_period: 45s
   volumes:
     - models:/cache
@@ -19,11 +21,15 @@ x-vllm: &vllm
   profiles: [vllm]
   image: vllm/vllm-openai:v0.32.0
   # No reasoning parser: the gateway handles the thought, and a parser would hold grammars back.
-  command: ["--model", "${MODEL:-Qwen/Qwen3-4B}", "--enable-prompt-tokens-details"]
+  # The one that vLLM turns on by itself for gpt-oss holds nothing back.
+  command: ["${MODEL:-Qwen/Qwen3-4B}", "--enable-prompt-tokens-details"]
   restart: unless-stopped
   shm_size: 8g
-  volumes:
-    - vllm-models:/root/.cache/huggingface
+  healthcheck:
+    test: [CMD, curl, --fail, --silent, --show-error, --noproxy, "*", "http://127.0.0.1:8000/health"]
+    interval: 15s
+    timeout: 5s
+    start_period: 30m
   environment:
     HF_TOKEN: ${HF_TOKEN:-}
 
@@ -58,10 +64,15 @@ services:
       - --upstream-kind=vllm
       - --allow-no-key
     ports: ["127.0.0.1:8002:8000"]
+    # It doesn't wait for them to be healthy, so that one broken replica can't keep it down.
     depends_on: [vllm-0, vllm-1]
 
+  # The replicas compile at the same time, so each has a compile cache of its own.
   vllm-0:
     <<: *vllm
+    volumes:
+      - vllm-models:/root/.cache/huggingface
+      - vllm-0-compiled:/root/.cache/vllm
     deploy:
       resources:
         reservations:
@@ -69,6 +80,9 @@ services:
 
   vllm-1:
     <<: *vllm
+    volumes:
+      - vllm-models:/root/.cache/huggingface
+      - vllm-1-compiled:/root/.cache/vllm
     deploy:
       resources:
         reservations:
@@ -77,3 +91,5 @@ services:
 volumes:
   models:
   vllm-models:
+  vllm-0-compiled:
+  vllm-1-compiled:
