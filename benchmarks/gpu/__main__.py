@@ -21,6 +21,7 @@ import torch
 from transformers import PreTrainedModel
 
 from backends.base import Generation, LanguageBackend, Sampling
+from backends.garbage import settled_heap
 from backends.local import devices, parity
 from backends.local.loading import LocalLoader
 from backends.sandbox import Sandbox
@@ -102,12 +103,10 @@ def measure(loader: LocalLoader, shape: str, options: argparse.Namespace) -> Non
     chosen = {
         name: each for name, each in workloads(options.tokens).items() if name in options.workload
     }
-    gc.collect()
-    gc.freeze()  # As the server does.
     ours, lengths = {}, {}
-    for name, workload in chosen.items():
-        ours[name], lengths[name] = time_ours(backend, workload)
-    gc.unfreeze()
+    with settled_heap():  # As in a server.
+        for name, workload in chosen.items():
+            ours[name], lengths[name] = time_ours(backend, workload)
     del backend
     theirs = []
     for mode in options.peer:

@@ -1,7 +1,6 @@
 """Runs the app until it is told to stop."""
 
 import asyncio
-import gc
 import json
 import logging
 import resource
@@ -10,12 +9,13 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from types import FrameType
 from typing import Any
 
 import uvicorn
 
+from backends.garbage import settled_heap
 from gateway.chat.model import LanguageModel
 from gateway.embeddings import Embedder
 from gateway.http.app import create_app
@@ -68,17 +68,17 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if running := len(self.server_state.tasks):
             logger.info("Stopping. %d requests have %g s to finish.", running, self._grace)
-        closing = asyncio.create_task(super().shutdown(sockets))
+        stopping = asyncio.create_task(super().shutdown(sockets))
         end = time.monotonic() + self._grace
-        while not (closing.done() or self._is_impatient) and time.monotonic() < end:
-            await asyncio.wait([closing], timeout=0.1)
-        if not closing.done():
+        while not (stopping.done() or self._is_impatient) and time.monotonic() < end:
+            await asyncio.wait([stopping], timeout=0.1)
+        if not stopping.done():
             # Stopping the backends gives each late request an error, where uvicorn would cut it.
             self._registry.close()
-            await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
+            await asyncio.wait([stopping], timeout=_LAST_WORDS_SECONDS)
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
-        await closing
+        await stopping
 
 
 def serve(
@@ -88,9 +88,6 @@ def serve(
     server = Server(registry, options, has_failed)
     asyncio.run(_probe_readouts(registry))
     _allow_many_sockets()
-    # Loading leaves millions of objects, and each full collection over them would stall streams.
-    gc.collect()
-    gc.freeze()
     for each in (signal.SIGINT, signal.SIGTERM):  # From the ready line on.
         signal.signal(each, server.handle_exit)
     listener.listen()
@@ -99,12 +96,9 @@ def serve(
     if options.api_key:
         example += ' -H "Authorization: Bearer $LOGITGATE_API_KEY"'
     ready = f"Ready at {listener.url} with {names}. Open that for the playground, or try:"
-    print(f"{ready}\n\n  {example}\n", flush=True)
-    try:
+    with settled_heap(), closing(registry):
+        print(f"{ready}\n\n  {example}\n", flush=True)
         server.run([listener.socket])
-    finally:
-        registry.close()
-        gc.unfreeze()  # Or, at exit, native modules report their objects as leaked.
     if has_failed():
         raise UnavailableError("A model's engine has stopped, and the log above has the cause.")
 
