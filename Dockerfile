@@ -1,7 +1,7 @@
 # CPU:   docker build -t logitgate .
 # CUDA:  docker build -t logitgate:cuda --target cuda .
 
-FROM python:3.11-slim-bookworm AS base
+FROM python:3.14-slim-bookworm AS base
 RUN useradd --uid 1000 --create-home logitgate && install -d -o logitgate /cache
 ENV PATH=/opt/venv/bin:$PATH \
     HF_HOME=/cache/huggingface \
@@ -18,8 +18,8 @@ HEALTHCHECK --interval=15s --timeout=5s --start-period=30m \
 ENTRYPOINT ["logitgate"]
 CMD ["serve"]
 
-FROM python:3.11-slim-bookworm AS tools
-RUN pip install --no-cache-dir uv==0.14.0 && python -m venv --without-pip /opt/venv
+FROM python:3.14-slim-bookworm AS tools
+RUN pip install --no-cache-dir uv==0.14.1 && python -m venv --without-pip /opt/venv
 ENV VIRTUAL_ENV=/opt/venv UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
 WORKDIR /source
 COPY pyproject.toml constraints.txt ./

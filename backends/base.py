@@ -2,12 +2,9 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from schemas.generation import FinishReason
-
-Item_contra = TypeVar("Item_contra", contravariant=True)
-Result = TypeVar("Result")
 
 # Dividing by less could overflow, and would pick the best token anyway.
 _GREEDY_BELOW = 1e-5
@@ -180,12 +177,12 @@ class LanguageBackend(Backend, Protocol):
         """The branches arrive together, so that what they share is computed once."""
 
 
-class PassBackend(Backend, Protocol[Item_contra, Result]):
+class PassBackend[Item, Result](Backend, Protocol):
     """A model that answers in one forward pass.
 
     A reranker gives a pair's margin, which is its relevance as a logit. An embedding model gives
     a vector. transformers' decision pipeline gives a verdict on one of its inputs.
     """
 
-    async def run(self, items: Sequence[Item_contra]) -> list[Result]:
+    async def run(self, items: Sequence[Item]) -> list[Result]:
         """Each result is the same whatever else is in the batch."""

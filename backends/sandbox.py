@@ -17,13 +17,11 @@ from contextvars import ContextVar, copy_context
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
 from schemas.errors import InvalidRequestError
-
-T = TypeVar("T")
 
 MAX_SECONDS = 5.0
 MAX_BYTES = 2 * 2**30
@@ -48,7 +46,7 @@ class Sandbox:
         """Starts the first process in the background."""
         self._threads.submit(self.call, int)
 
-    async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def offload[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs, on a thread, a function that uses `call`."""
         context, abandoned = copy_context(), threading.Event()
         context.run(_ABANDONED.set, abandoned)
@@ -59,7 +57,7 @@ class Sandbox:
         finally:
             abandoned.set()
 
-    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Blocks. The function, its arguments, its result and its errors must all pickle."""
         with self._permits:
             if (abandoned := _ABANDONED.get(None)) and abandoned.is_set():

@@ -23,7 +23,7 @@ class Picture:
     detail: ImageDetail = "auto"
 
     @classmethod
-    def from_url(cls, url: str, param: str, detail: ImageDetail = "auto") -> "Picture":
+    def from_url(cls, url: str, param: str, detail: ImageDetail = "auto") -> Picture:
         header, _, data = url.partition(",")
         if not (header[:5].lower() == "data:" and header[-7:].lower() == ";base64"):
             message = f"`{param}` must be a base64 data URL: this server fetches no images."

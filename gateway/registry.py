@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from backends.base import Backend
 from gateway.chat.model import LanguageModel
@@ -27,8 +26,6 @@ class DecisionModel:
 
 Model = LanguageModel | Reranker | DecisionModel | Embedder | Relay
 Loaded = tuple[Model, dict[ReadoutName, Readout]]
-T = TypeVar("T")
-ModelT = TypeVar("ModelT", LanguageModel, Reranker, Embedder)
 
 # In the order of preference for decisions.
 _KINDS: Mapping[type[Model], ModelKind] = {
@@ -73,11 +70,15 @@ class Registry:
         """A model has one queue and one set of metrics, whatever a request calls it."""
         return self._first_names.get(name, name)
 
-    def pick(self, kind: type[ModelT], name: str | None) -> tuple[str, ModelT]:
+    def pick[ModelT: (LanguageModel, Reranker, Embedder)](
+        self, kind: type[ModelT], name: str | None
+    ) -> tuple[str, ModelT]:
         fitting = {known: model for known, model in self.models.items() if isinstance(model, kind)}
         return self._one_of(fitting, kind, name)
 
-    def pick_or_relay(self, kind: type[ModelT], name: str | None) -> tuple[str, ModelT | Relay]:
+    def pick_or_relay[ModelT: (LanguageModel, Reranker, Embedder)](
+        self, kind: type[ModelT], name: str | None
+    ) -> tuple[str, ModelT | Relay]:
         """What a relayed model is isn't known, so it is the default only if no other fits."""
         models = self.models.items()
         fitting: dict[str, ModelT | Relay] = {k: v for k, v in models if isinstance(v, kind)}
@@ -85,7 +86,7 @@ class Registry:
             fitting |= {known: model for known, model in models if isinstance(model, Relay)}
         return self._one_of(fitting, kind, name)
 
-    def _one_of(
+    def _one_of[T](
         self, fitting: Mapping[str, T], kind: type[Model], name: str | None
     ) -> tuple[str, T]:
         if name and name in fitting:

@@ -3,12 +3,10 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Iterable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def gather[T](coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """The first failure cancels the rest, and is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:
@@ -18,9 +16,9 @@ async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
-async def in_order(
+async def in_order[T](
     coroutines: Iterable[Coroutine[Any, Any, T]], at_once: int
-) -> AsyncGenerator[T, None]:
+) -> AsyncGenerator[T]:
     """Each result in turn, with a bounded number under way. Closing it cancels those."""
     running: deque[asyncio.Task[T]] = deque()
     try:

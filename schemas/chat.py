@@ -1,10 +1,9 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypedDict, get_args
 
 from pydantic import Field, field_validator, model_validator
-from typing_extensions import TypedDict
 
 from schemas.generation import MAX_TOP_LOGPROBS, Envelope, GenerationRequest, ReplyChoice
 from schemas.tools import MAX_TOOLS, Function, NamedTool, PastToolCall, Tool, ToolCall

@@ -1,10 +1,9 @@
 """POST /v1/completions."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypedDict
 
 from pydantic import Field, field_validator, model_validator
-from typing_extensions import TypedDict
 
 from schemas.generation import (
     MAX_REPLIES,

@@ -1,9 +1,8 @@
 """What the two decision routes share."""
 
-from typing import Literal
+from typing import Literal, TypedDict
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from schemas.chat import Budget
 from schemas.wire import Wire

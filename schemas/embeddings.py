@@ -1,11 +1,10 @@
 """POST /v1/embeddings."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypedDict
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 from pydantic_core import PydanticCustomError
-from typing_extensions import TypedDict
 
 from schemas.rerank import TokenUsage, Truncation
 from schemas.wire import Unsupported, at_most, field_error, neutral_at

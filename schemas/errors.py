@@ -2,9 +2,7 @@
 
 import traceback
 from collections.abc import Mapping
-from typing import ClassVar
-
-from typing_extensions import TypedDict
+from typing import ClassVar, TypedDict
 
 
 class ErrorDetail(TypedDict):

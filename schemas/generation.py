@@ -1,10 +1,9 @@
 """What chat and plain completions have in common, on the way in and on the way out."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypedDict
 
 from pydantic import Field, StrictInt, field_validator, model_validator
-from typing_extensions import TypedDict
 
 from schemas.constraints import ConstrainedRequest
 from schemas.wire import Unsupported, Wire, field_error, neutral_at

@@ -1,8 +1,6 @@
 """GET /v1/models."""
 
-from typing import Literal
-
-from typing_extensions import TypedDict
+from typing import Literal, TypedDict
 
 ModelKind = Literal["language model", "reranker", "decision model", "embedding model", "relay"]
 

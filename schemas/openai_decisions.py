@@ -1,9 +1,8 @@
 """POST /v1/decisions."""
 
-from typing import Annotated, Any, Literal, NotRequired, Self
+from typing import Annotated, Any, Literal, NotRequired, Self, TypedDict
 
 from pydantic import Field, StrictBool, StrictStr, model_validator
-from typing_extensions import TypedDict
 
 from schemas.chat import MAX_MESSAGES, ImageDetail
 from schemas.decisions import (

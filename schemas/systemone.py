@@ -1,9 +1,8 @@
 """POST /v1/systemone."""
 
-from typing import Annotated, Any, Literal, NotRequired, Self
+from typing import Annotated, Any, Literal, NotRequired, Self, TypedDict
 
 from pydantic import Field, model_validator
-from typing_extensions import TypedDict
 
 from schemas.decisions import (
     MAX_OPTIONS,

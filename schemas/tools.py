@@ -1,9 +1,8 @@
 """Tools in a request, and calls of them in messages and replies."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import Field, Json
-from typing_extensions import TypedDict
 
 from schemas.constraints import JsonSchema
 from schemas.wire import Wire

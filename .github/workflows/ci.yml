@@ -29,7 +29,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - uses: mamba-org/setup-micromamba@v2
       - uses: actions/cache@v4
         with:

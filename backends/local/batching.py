@@ -3,7 +3,6 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
 
 import torch
 
@@ -13,11 +12,8 @@ from schemas.errors import InvalidRequestError, LogitgateError
 
 logger = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-class _Request(Generic[Item, Result]):
+class _Request[Item, Result]:
     def __init__(self, items: Sequence[Item]) -> None:
         self.items = items
         self.taken = 0
@@ -26,7 +22,7 @@ class _Request(Generic[Item, Result]):
         self.mailbox: Mailbox[list[Result]] = Mailbox()
 
 
-class BatchEngine(Generic[Item, Result]):
+class BatchEngine[Item, Result]:
     def __init__(
         self,
         run: Callable[[Sequence[Item]], list[Result]],
@@ -101,7 +97,7 @@ class BatchEngine(Generic[Item, Result]):
         return batch
 
 
-class BatchBackend(Generic[Item, Result]):
+class BatchBackend[Item, Result]:
     def __init__(
         self, engine: BatchEngine[Item, Result], worker: Worker, context_length: int
     ) -> None:

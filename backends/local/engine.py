@@ -9,7 +9,6 @@ import logging
 import time
 import traceback
 from collections.abc import Callable, Collection
-from typing import TypeVar
 
 import torch
 
@@ -26,7 +25,6 @@ from schemas.errors import LogitgateError
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 # Roughly how long a GPU idles if the host waits for one step's tokens before it plans the next.
 _IDLE_SECONDS, _IDLE_SECONDS_PER_JOB = 3e-4, 2e-5
@@ -197,7 +195,7 @@ class LanguageEngine:
         self._letters.append((job.mailbox, reason))
 
 
-def _outcome(work: Callable[[], T]) -> T | Exception:
+def _outcome[T](work: Callable[[], T]) -> T | Exception:
     """The result, or the error if it is one that the device survives."""
     try:
         return work()

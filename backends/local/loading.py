@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,7 +44,6 @@ from schemas.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 # KaLM's stock attention builds a mask that is square in the length.
 _LONGEST_KALM_TEXT = 8192
@@ -131,7 +130,7 @@ class LocalLoader:
             options = options.model_copy(update={"dtype": "float32"})
         return self._encoder(checkpoint, options, vectors)
 
-    def _encoder(
+    def _encoder[Result](
         self,
         checkpoint: Checkpoint,
         options: ModelOptions,
@@ -188,7 +187,7 @@ class LocalLoader:
             self._workers[device] = Worker(device)
         return self._workers[device]
 
-    def _load(
+    def _load[Result](
         self,
         checkpoint: Checkpoint,
         auto_class: Any,

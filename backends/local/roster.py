@@ -4,13 +4,12 @@ from collections import OrderedDict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Generic
 
-from backends.local.sequences import SequenceT
+from backends.local.sequences import Sequence
 
 
 @dataclass(eq=False)
-class Party(Generic[SequenceT]):
+class Party[SequenceT: Sequence]:
     """One request's sequences."""
 
     waiting: OrderedDict[SequenceT, None] = field(default_factory=OrderedDict)
@@ -23,7 +22,7 @@ class Party(Generic[SequenceT]):
         return first.gap + len(self.waiting)
 
 
-class Roster(Generic[SequenceT]):
+class Roster[SequenceT: Sequence]:
     def __init__(self) -> None:
         self.parties: dict[object, Party[SequenceT]] = {}
         self.running: dict[SequenceT, None] = {}

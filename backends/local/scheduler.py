@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Generic
 
 from backends.local.prefix_cache import PrefixCache
 from backends.local.roster import Party, Roster
-from backends.local.sequences import Batch, SequenceT, Span
+from backends.local.sequences import Batch, Sequence, Span
 
 # A sequence with no more than this to compute is in mid-reply, and is part of every step.
 _SHORT_GAP = 32
@@ -15,7 +14,7 @@ _FEWEST_TOKENS = 8
 
 
 @dataclass
-class Step(Generic[SequenceT]):
+class Step[SequenceT: Sequence]:
     most_tokens: int
     batch: Batch = field(default_factory=Batch)
     members: dict[SequenceT, list[int]] = field(default_factory=dict)
@@ -38,7 +37,7 @@ class Limits:
     """Bounds how long prompts hold up the replies that are in progress."""
 
 
-class Scheduler(Generic[SequenceT]):
+class Scheduler[SequenceT: Sequence]:
     """No sequence may be longer than the cache, so one can always advance."""
 
     def __init__(

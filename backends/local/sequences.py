@@ -9,7 +9,7 @@ the previous step's draw number n.
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from backends.base import Images
 from backends.local.prefix_cache import Parent
@@ -50,9 +50,6 @@ class Sequence:
     @property
     def gap(self) -> int:
         return len(self.tokens) - len(self.slots)
-
-
-SequenceT = TypeVar("SequenceT", bound=Sequence)
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 
@@ -16,9 +16,6 @@ from backends.tickets import current_ticket
 from schemas.errors import LogitgateError, UnavailableError, without_message
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-JobT_contra = TypeVar("JobT_contra", contravariant=True)
 
 
 class Worker:
@@ -35,14 +32,14 @@ class Worker:
         """Whether one of its engines has stopped with an error."""
         self._executor = ThreadPoolExecutor(1, f"logitgate-{device}", prepare_thread, (device,))
 
-    def call(self, function: Callable[[], T]) -> T:
+    def call[T](self, function: Callable[[], T]) -> T:
         return self._executor.submit(function).result()
 
     def post(self, function: Callable[[], None]) -> None:
         self._executor.submit(function)
 
 
-class Mailbox(Generic[T]):
+class Mailbox[T]:
     """Where a coroutine waits for the results of its jobs."""
 
     def __init__(self) -> None:
@@ -60,20 +57,20 @@ class Mailbox(Generic[T]):
 Letter = tuple[Mailbox[Any], object]
 
 
-class Engine(Protocol[JobT_contra]):
+class Engine[JobT](Protocol):
     """Synchronous, and only ever touched by its worker."""
 
     @property
     def busy(self) -> bool: ...
 
-    def add(self, job: JobT_contra) -> None: ...
+    def add(self, job: JobT) -> None: ...
 
-    def remove(self, job: JobT_contra) -> None: ...
+    def remove(self, job: JobT) -> None: ...
 
     def step(self) -> list[Letter]: ...
 
 
-class StepLoop(Generic[T]):
+class StepLoop[T]:
     """Steps an engine for as long as it has work.
 
     Each step queues the next behind whatever came meanwhile: new jobs, cancellations and the

@@ -5,7 +5,7 @@ import time
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -18,8 +18,6 @@ from schemas.errors import (
     ReplicaLostError,
     UpstreamError,
 )
-
-T = TypeVar("T")
 
 CONNECT_SECONDS = 3
 # llama.cpp and uvicorn close an idle connection after 5 s, perhaps just as we would reuse it.
@@ -68,7 +66,7 @@ class Link:
                 if events:
                     yield events
 
-    async def wait(self, arrival: Awaitable[T]) -> T:
+    async def wait[T](self, arrival: Awaitable[T]) -> T:
         """There is no time limit, since a queue or a prefill may be long, but `abort` ends it."""
         try:
             async with asyncio.timeout(None) as scope:

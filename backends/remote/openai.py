@@ -1,15 +1,13 @@
 """Any other OpenAI-compatible server, through the openai SDK. It takes text, and no tokens."""
 
 from collections.abc import AsyncGenerator, Awaitable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx2
 import openai
 
 from backends.remote.discovery import Card
 from backends.remote.link import CONNECT_SECONDS, KEEP_ALIVE_SECONDS, Link, connection_failure
-
-T = TypeVar("T")
 
 _HEADERS = ("host", "accept", "accept-encoding", "content-length", "user-agent")
 
@@ -35,7 +33,7 @@ async def events(
             yield event
 
 
-async def _wait(link: Link, arrival: Awaitable[T]) -> T:
+async def _wait[T](link: Link, arrival: Awaitable[T]) -> T:
     try:
         return await link.wait(arrival)
     except openai.APIStatusError as error:

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
-from typing import TypeVar
 
 from backends.remote.discovery import Card, discover
 from backends.remote.link import Link
@@ -25,7 +24,6 @@ from schemas.errors import (
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 CHECK_EVERY_SECONDS = 2.0
 CHECK_SECONDS = 10.0
@@ -95,14 +93,14 @@ class Pool:
             name = self.settings.names[0]
             raise UnavailableError(f"No upstream of `{name}` is available. {cause}".strip())
 
-    async def call(self, work: Callable[[Link, Card], Awaitable[T]], way: Route) -> T:
+    async def call[T](self, work: Callable[[Link, Card], Awaitable[T]], way: Route) -> T:
         async def once(link: Link, card: Card) -> AsyncGenerator[T, None]:
             yield await work(link, card)
 
         (result,) = [each async for each in self.stream(once, way)]
         return result
 
-    async def stream(
+    async def stream[T](
         self,
         work: Callable[[Link, Card], AsyncGenerator[T, None]],
         way: Route,

@@ -2,13 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-async def bounded_map(
+async def bounded_map[Item, Result](
     work: Callable[[Item], Awaitable[Result]], items: Sequence[Item], at_once: int
 ) -> list[Result]:
     """Items start in order. The first failure cancels the rest."""

@@ -45,6 +45,6 @@ def example(number: int) -> tuple[Json, Json]:
 def right_fields(reply: Json, truth: Json) -> int:
     try:
         answer = dict(json.loads(reply["choices"][0]["message"]["content"]))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return 0
     return sum(str(answer.get(key)).lower() == str(value).lower() for key, value in truth.items())

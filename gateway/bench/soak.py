@@ -50,7 +50,7 @@ class Soak:
         self._models = models
 
     @classmethod
-    async def of(cls, target: Target) -> "Soak":
+    async def of(cls, target: Target) -> Soak:
         cards = {name: await target.find_model(WORKLOADS[name], None) for name in _MIX}
         if not any(cards.values()):
             raise SetupError("The server has no language model and no reranker.")

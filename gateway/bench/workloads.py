@@ -123,7 +123,15 @@ def decision_state() -> str:
 def letter_chats(state: str) -> list[list[dict[str, str]]]:
     """A decision as a server with no such route takes it: one chat for each question."""
     texts = (
-        "\n".join([state, "", text, *map("{}. {}".format, "ABCD", options), "Reply with a letter."])
+        "\n".join(
+            [
+                state,
+                "",
+                text,
+                *map("{}. {}".format, "ABCD", options, strict=True),
+                "Reply with a letter.",
+            ]
+        )
         for text, options in QUESTIONS
     )
     return [[{"role": "user", "content": text}] for text in texts]

@@ -4,7 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from backends.vocabulary import Vocabulary
 from gateway.chat.reader import PlacedToken
@@ -12,8 +12,6 @@ from gateway.chat.turn import Delta
 from schemas.chat import AssistantMessage, ChatChoice, TokenLogprob, TopLogprob
 from schemas.completions import CompletionChoice, CompletionLogprobs
 from schemas.generation import LOWEST_LOGPROB, ReplyChoice, Usage
-
-ChoiceT = TypeVar("ChoiceT", bound=ReplyChoice)
 
 
 class ReplyFormat(ABC):
@@ -143,7 +141,7 @@ class CompletionFormat(ReplyFormat):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
-def _with_choice_logprobs(choice: ChoiceT, delta: Delta) -> ChoiceT:
+def _with_choice_logprobs[ChoiceT: ReplyChoice](choice: ChoiceT, delta: Delta) -> ChoiceT:
     if delta.choice_logprobs is not None:
         choice["choice_logprobs"] = delta.choice_logprobs
     return choice

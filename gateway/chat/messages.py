@@ -18,7 +18,7 @@ def template_inputs(
     if not takes_images:
         refuse_pictures(all_pictures)
     check_count(all_pictures, "messages")
-    messages = list(map(_plain, request.messages, pictures))
+    messages = list(map(_plain, request.messages, pictures, strict=True))
     # Shown tools that it may not call, a model tends to write a call as text.
     shown = request.tools if request.callable_functions else []
     tools = [{"type": "function", "function": tool.function.model_dump()} for tool in shown]

@@ -19,7 +19,7 @@ class Reply(ABC):
     def usage(self) -> Usage: ...
 
     @abstractmethod
-    def stream(self) -> AsyncGenerator[Delta, None]:
+    def stream(self) -> AsyncGenerator[Delta]:
         """Work starts at the first read, and closing the stream cancels it."""
 
     async def collect(self) -> list[Delta]:
@@ -73,7 +73,7 @@ class PlannedReply(Reply):
             "completion_tokens_details": {"reasoning_tokens": thought},
         }
 
-    async def stream(self) -> AsyncGenerator[Delta, None]:
+    async def stream(self) -> AsyncGenerator[Delta]:
         tasks = [asyncio.create_task(answer(turn)) for turn in self._turns]
         for task in tasks:
             task.add_done_callback(self._arrivals.put_nowait)

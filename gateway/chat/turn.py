@@ -50,9 +50,7 @@ class Turn:
         if any(parts.values()):
             self._send(Delta(self._index, **parts))
 
-    async def generate(
-        self, limit: int | None = None, **changes: Any
-    ) -> AsyncGenerator[Chunk, None]:
+    async def generate(self, limit: int | None = None, **changes: Any) -> AsyncGenerator[Chunk]:
         """Goes on from the context. The caller decides which of the tokens to `keep`."""
         first = self.plan.generation
         max_tokens = self.room if limit is None else min(limit, self.room)
@@ -93,5 +91,5 @@ class Turn:
         return whole
 
 
-async def _nothing() -> AsyncGenerator[Chunk, None]:
+async def _nothing() -> AsyncGenerator[Chunk]:
     yield Chunk([], 0, "length")

@@ -106,7 +106,7 @@ def _refuse_mixed_thinking(rows: Rows[Labelled]) -> None:
 
 
 async def _try_each(
-    decider: "Decider", names: list[ReadoutName], rows: Rows[Labelled], held: list[bool]
+    decider: Decider, names: list[ReadoutName], rows: Rows[Labelled], held: list[bool]
 ) -> list[Trial]:
     """Readouts are compared on the same examples, so one that refuses any is left out whole."""
     trials: list[Trial] = []
@@ -121,7 +121,7 @@ async def _try_each(
 
 
 async def _try(
-    decider: "Decider", name: ReadoutName, rows: Rows[Labelled], held: list[bool]
+    decider: Decider, name: ReadoutName, rows: Rows[Labelled], held: list[bool]
 ) -> Trial:
     async def read(place: str, example: Labelled) -> Outcomes:
         with blaming(place):

@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> None:
         raise SetupError(f"{failed} of {rows.count} requests failed; their rows have `error`")
 
 
-def _read_row(row: Any) -> tuple[dict[str, Any], "Request"]:
+def _read_row(row: Any) -> tuple[dict[str, Any], Request]:
     fields = row if isinstance(row, dict) else {}
     tag = {"id": fields.pop("id")} if "id" in fields else {}
     request = (DecisionRequest if "input" in fields else SystemOneRequest).model_validate(row)
@@ -54,7 +54,7 @@ def _read_row(row: Any) -> tuple[dict[str, Any], "Request"]:
 
 
 async def _answer(
-    registry: "Registry", rows: Rows[tuple[dict[str, Any], "Request"]], output: IO[bytes]
+    registry: Registry, rows: Rows[tuple[dict[str, Any], Request]], output: IO[bytes]
 ) -> int:
     """Returns how many rows failed. One of those mustn't lose hours of others."""
     from gateway.decisions.dialects import answer
@@ -62,7 +62,7 @@ async def _answer(
     name, decider = registry.pick_decider(DecisionOptions())
     await decider.default_readout()
 
-    async def reply(place: str, tag: dict[str, Any], request: "Request") -> dict[str, Any]:
+    async def reply(place: str, tag: dict[str, Any], request: Request) -> dict[str, Any]:
         try:
             return {**tag, **await answer(decider, name, request)}
         except LogitgateError as error:

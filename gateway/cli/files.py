@@ -8,19 +8,17 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar
+from typing import IO, Any
 
 from pydantic import ValidationError
 
 from schemas.errors import InvalidRequestError, SetupError
 from schemas.wire import explain, parse_json
 
-Row = TypeVar("Row")
-
 STANDARD_STREAM = "-"
 
 
-class Rows(Generic[Row]):
+class Rows[Row]:
     """Can be read again and again. Yields each row with its place, as `file:line`."""
 
     def __init__(self, file: IO[bytes], name: str, read: Callable[[Any], Row]) -> None:
@@ -58,7 +56,7 @@ def blaming(place: str) -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: str, read: Callable[[Any], Row]) -> Iterator[Rows[Row]]:
+def reading[Row](path: str, read: Callable[[Any], Row]) -> Iterator[Rows[Row]]:
     with ExitStack() as files:
         with _explaining(path):
             is_standard = path == STANDARD_STREAM

@@ -10,7 +10,11 @@ class _Text(logging.Formatter):
         if (fields := getattr(record, "fields", None)) is None:
             return super().format(record)
         return " ".join(
-            [_time(record), record.getMessage(), *map("{}={}".format, fields, fields.values())]
+            [
+                _time(record),
+                record.getMessage(),
+                *map("{}={}".format, fields, fields.values(), strict=True),
+            ]
         )
 
 

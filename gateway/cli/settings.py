@@ -80,7 +80,7 @@ def read_settings(flags: dict[str, Any], config_file: str | None = None) -> Sett
         raise SetupError(f"{origin}: {reason}") from error
 
 
-def loaded(settings: Settings) -> AbstractContextManager["Registry"]:
+def loaded(settings: Settings) -> AbstractContextManager[Registry]:
     """The models, for a command that runs them with no server."""
     from backends.local.loading import LocalLoader
     from backends.sandbox import Sandbox

@@ -17,7 +17,7 @@ _MOST_VALUES_IN_ANY_ORDER = 6
 _MOST_UNIQUE_VALUES = 128
 
 
-def array_rule(grammar: "JsonGrammar", case: Case) -> str | None:
+def array_rule(grammar: JsonGrammar, case: Case) -> str | None:
     least, most = case.count_bounds("Items")
     if most is not None and least > most:
         return None
@@ -38,7 +38,7 @@ def _item_schemas(case: Case, position: int) -> list[Schema]:
     return schemas
 
 
-def _items(grammar: "JsonGrammar", case: Case, least: int, most: int | None) -> str | None:
+def _items(grammar: JsonGrammar, case: Case, least: int, most: int | None) -> str | None:
     # At least the first item is written by itself, since no separator precedes it.
     leading = max([1, *map(len, case.values("prefixItems"))])
     leading = leading if most is None else min(leading, most)
@@ -56,7 +56,7 @@ def _items(grammar: "JsonGrammar", case: Case, least: int, most: int | None) -> 
     return rest
 
 
-def _unique_items(grammar: "JsonGrammar", case: Case, least: int, most: int | None) -> str | None:
+def _unique_items(grammar: JsonGrammar, case: Case, least: int, most: int | None) -> str | None:
     values = _distinct_values(grammar, case)
     if values is None or len(values) > _MOST_UNIQUE_VALUES or case.having("prefixItems"):
         reason = f"it needs items from an `enum` of at most {_MOST_UNIQUE_VALUES} values"
@@ -75,7 +75,7 @@ def _unique_items(grammar: "JsonGrammar", case: Case, least: int, most: int | No
     return rest(tuple(values), 0)
 
 
-def _distinct_values(grammar: "JsonGrammar", case: Case) -> list[str] | None:
+def _distinct_values(grammar: JsonGrammar, case: Case) -> list[str] | None:
     values: list[Any] = []
     for each in grammar.logic.cases(_item_schemas(case, 0), Case()):
         for kind in each.kinds():

@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from cachetools import LRUCache, cached
 
@@ -18,8 +18,6 @@ from gateway.constraints.regex import EVERYTHING, parse
 from gateway.constraints.texts import Spelling, Text, text_rule
 from gateway.constraints.validation import validator
 from schemas.errors import InvalidRequestError
-
-T = TypeVar("T")
 
 _CACHE_CHARACTERS = 16 * 2**20
 # A literal, a class or a comment: where the rest of the syntax doesn't apply.
@@ -53,7 +51,7 @@ class ConstraintCompiler:
             raise InvalidRequestError(f"`{param}`: {error}", param=param) from error
         return Grammar(written.ebnf)
 
-    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def run[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """For validation, whose cost a schema controls too."""
         return await self._sandbox.offload(self._sandbox.call, function, *arguments)
 

@@ -15,7 +15,7 @@ class Layout:
     """What follows a value that is not a string."""
     parameter: str = ""
     """If set, an object has no braces, and this comes before each member's value."""
-    members: "Layout | None" = None
+    members: Layout | None = None
 
     def spell(self, value: Any) -> str | None:
         if isinstance(value, str):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gateway.constraints.json_grammar import JsonGrammar
 
 
-def object_rule(grammar: "JsonGrammar", case: Case, layout: Layout) -> str | None:
+def object_rule(grammar: JsonGrammar, case: Case, layout: Layout) -> str | None:
     required = dict.fromkeys(name for names in case.values("required") for name in names)
     listed = dict.fromkeys(name for members in case.values("properties") for name in members)
     members = {name: _member(grammar, case, name, layout) for name in listed | required}
@@ -48,7 +48,7 @@ def object_rule(grammar: "JsonGrammar", case: Case, layout: Layout) -> str | Non
 
 
 def _ending(
-    grammar: "JsonGrammar",
+    grammar: JsonGrammar,
     other: str | None,
     separator: str,
     count: int,
@@ -62,7 +62,7 @@ def _ending(
     return grammar.any_of(options)
 
 
-def _member(grammar: "JsonGrammar", case: Case, name: str, layout: Layout) -> str | None:
+def _member(grammar: JsonGrammar, case: Case, name: str, layout: Layout) -> str | None:
     accepted = grammar.document.accepted
     if case.having("propertyNames") and not accepted([name], case.values("propertyNames")):
         return None
@@ -77,7 +77,7 @@ def _member(grammar: "JsonGrammar", case: Case, name: str, layout: Layout) -> st
 
 
 def _other_member(
-    grammar: "JsonGrammar", case: Case, names: list[str], *, is_empty: bool, layout: Layout
+    grammar: JsonGrammar, case: Case, names: list[str], *, is_empty: bool, layout: Layout
 ) -> str | None:
     """Unlisted keys are written only where the schema describes them, or lists no key at all."""
     patterns = dict.fromkeys(p for each in case.values("patternProperties") for p in each)
@@ -107,7 +107,7 @@ def _other_member(
 
 
 def _other_key(
-    grammar: "JsonGrammar", case: Case, pattern: str | None, others: list[str], names: list[str]
+    grammar: JsonGrammar, case: Case, pattern: str | None, others: list[str], names: list[str]
 ) -> str | None:
     keyword = "patternProperties" if pattern or others else "additionalProperties"
     path = next((schema.path for schema in case.having(keyword)), "#")

@@ -18,17 +18,17 @@ class Characters:
 
 @dataclass(frozen=True)
 class Concatenation:
-    items: tuple["Regex", ...]
+    items: tuple[Regex, ...]
 
 
 @dataclass(frozen=True)
 class Alternation:
-    options: tuple["Regex", ...]
+    options: tuple[Regex, ...]
 
 
 @dataclass(frozen=True)
 class Repetition:
-    item: "Regex"
+    item: Regex
     least: int
     most: int | None
 

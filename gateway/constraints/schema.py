@@ -40,10 +40,10 @@ class Schema(dict[str, Any]):
     def __eq__(self, other: object) -> bool:
         return self is other
 
-    def derive(self, **keywords: Any) -> "Schema":
+    def derive(self, **keywords: Any) -> Schema:
         return Schema(keywords, self.path, self.origin)
 
-    def negated(self) -> "Schema":
+    def negated(self) -> Schema:
         return self.derive(**{"not": self})
 
     def refusal(self, keyword: str, reason: object) -> UnenforceableError:
@@ -105,7 +105,7 @@ class Document:
             key = step.replace("~1", "/").replace("~0", "~")
             try:
                 found = found[int(key) if isinstance(found, list) else key]
-            except (LookupError, TypeError, ValueError):
+            except LookupError, TypeError, ValueError:
                 raise user.refusal("$ref", f"there is nothing at {pointer}") from None
         return found
 

@@ -23,7 +23,7 @@ class Outcome:
     logits: Sequence[float]
     label: int
 
-    def scaled(self, temperature: float) -> "Outcome":
+    def scaled(self, temperature: float) -> Outcome:
         return Outcome([logit / temperature for logit in self.logits], self.label)
 
 

@@ -105,7 +105,9 @@ async def _read(readout: Readout, inquiry: Inquiry) -> tuple[list[Reading], Usag
         asked = given if readout.is_trained else list(map(_in_fixed_order, given))
         seen = replace(situation, images=[images[picture] for picture in group])
         results = await readout.read(seen, asked)
-        readings.update(zip(places, map(_in_given_order, results, asked, given), strict=True))
+        readings.update(
+            zip(places, map(_in_given_order, results, asked, given, strict=True), strict=True)
+        )
     return [readings[at] for at in sorted(readings)], situation.usage
 
 

@@ -91,7 +91,7 @@ def write_reply(request: DecisionRequest, model: str, decision: Decision) -> Dec
     return {
         "model": model,
         "readout": decision.readout,
-        "answers": list(map(_answer, request.questions, decision.answers)),
+        "answers": list(map(_answer, request.questions, decision.answers, strict=True)),
         "usage": {
             "input_tokens": usage.input_tokens,
             "output_tokens": usage.reasoning_tokens,

@@ -27,7 +27,7 @@ class Labelled:
     """The right option of each question."""
 
     @classmethod
-    def read(cls, row: Any) -> "Labelled":
+    def read(cls, row: Any) -> Labelled:
         example = Example.model_validate(row)
         if example.readout != "auto":
             raise InvalidRequestError("`readout` can't be set in an example: use --readout.")

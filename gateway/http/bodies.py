@@ -5,11 +5,11 @@ import base64
 import gzip
 import zlib
 from collections.abc import AsyncGenerator, Callable
+from compression import zstd
 from functools import partial
 from io import BytesIO
 from typing import Any
 
-import zstandard
 from fastapi import Request
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -35,7 +35,7 @@ async def read_json(request: Request) -> Any:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return await _parse(body, "The body")
 
-    async def stream() -> AsyncGenerator[bytes, None]:
+    async def stream() -> AsyncGenerator[bytes]:
         yield body
 
     # Room for a few too many images, so that their own limit is the one that speaks.
@@ -73,13 +73,12 @@ async def _receive(request: Request, limit: int, hold: Callable[[int], None]) ->
 def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
     try:
         if encoding == "zstd":
-            reader = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)
-            plain = reader.read(limit + 1)
+            plain = zstd.ZstdFile(BytesIO(body)).read(limit + 1)
         elif encoding == "gzip":
             plain = gzip.GzipFile(fileobj=BytesIO(body)).read(limit + 1)
         else:
             raise InvalidRequestError("Content-Encoding must be zstd or gzip.")
-    except (EOFError, OSError, zlib.error, zstandard.ZstdError) as error:
+    except (EOFError, OSError, zlib.error, zstd.ZstdError) as error:
         raise InvalidRequestError(
             f"The body is not valid {encoding}: {first_line(error)}"
         ) from error

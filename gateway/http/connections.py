@@ -29,7 +29,7 @@ class Connection(HttpToolsProtocol):
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
         self._header_bytes += len(data)
         try:
@@ -41,7 +41,7 @@ class Connection(HttpToolsProtocol):
         if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are larger than {MAX_HEADER_BYTES} bytes.")
 
-    def _decline_upgrade(self, rest: bytes) -> None:
+    def _decline_upgrade(self, rest: bytes | memoryview) -> None:
         """`curl --http2` and Java's client offer HTTP/2. The parser would drop their body."""
         kept = [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
         if len(kept) == len(self.headers):

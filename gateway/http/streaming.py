@@ -65,7 +65,7 @@ class EventStream:
 
     async def _events(
         self, first: Awaitable[Delta], rest: AsyncIterator[Delta]
-    ) -> AsyncGenerator[bytes, None]:
+    ) -> AsyncGenerator[bytes]:
         try:
             for opener in self._shape.openers(self._reply.count):
                 yield self._choice_event(opener)

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TypeVar
 
 from fastapi import Request
 
@@ -19,8 +18,6 @@ from schemas.errors import DeadlineError
 from schemas.generation import GenerationRequest, Usage
 from schemas.rerank import RerankRequest
 
-BodyT = TypeVar("BodyT", bound=GenerationRequest | DecisionOptions | RerankRequest)
-
 
 class Visit:
     def __init__(self, request: Request, model: str) -> None:
@@ -33,7 +30,9 @@ class Visit:
         self.timeout = admission.options.request_timeout
         admission.enter(self.record, registry.first_name(model))
 
-    def private(self, body: BodyT) -> BodyT:
+    def private[BodyT: GenerationRequest | DecisionOptions | RerankRequest](
+        self, body: BodyT
+    ) -> BodyT:
         """The request, under a cache salt that no other key can name."""
         if not (tenant := self.record.ticket.tenant):
             return body
@@ -51,7 +50,7 @@ class WatchedReply(Reply):
     def usage(self) -> Usage:
         return self._reply.usage()
 
-    async def stream(self) -> AsyncGenerator[Delta, None]:
+    async def stream(self) -> AsyncGenerator[Delta]:
         record, timeout = self._visit.record, self._visit.timeout
         gaps = self._visit.metrics.token_gaps.labels(record.model)
         latest: dict[int, float] = {}

@@ -120,7 +120,7 @@ class RelayedAnswer:
     def _choice(self, text: str, param: str) -> str:
         try:
             pick = json.loads(text)[CHOICE_KEY]
-        except (LookupError, TypeError, ValueError, RecursionError):
+        except LookupError, TypeError, ValueError, RecursionError:
             pick = text.strip()
         if not isinstance(pick, str) or pick not in self._request.choices:
             raise NotHonouredError(param, "its answer is none of the options")

@@ -88,13 +88,13 @@ class _RelayedReply(Reply):
             },
         }
 
-    def stream(self) -> AsyncGenerator[Delta, None]:
+    def stream(self) -> AsyncGenerator[Delta]:
         pool, way = self._relay.backend, Route()
         if len(pool.replicas) > 1:
             way = route("".join(each.text for each in self._request.messages)[:_ROUTED_CHARACTERS])
         return pool.stream(self._deltas, way)
 
-    async def _deltas(self, link: Link, card: Card) -> AsyncGenerator[Delta, None]:
+    async def _deltas(self, link: Link, card: Card) -> AsyncGenerator[Delta]:
         answers = [RelayedAnswer(at, self._request, self._relay.checks) for at in range(self.count)]
         async with aclosing(self._events(link, card)) as events:
             async for event in events:
@@ -107,7 +107,7 @@ class _RelayedReply(Reply):
         if not all(answer.has_ended for answer in answers):
             raise NotHonouredError("n", "it sent fewer replies")
 
-    async def _events(self, link: Link, card: Card) -> AsyncGenerator[Any, None]:
+    async def _events(self, link: Link, card: Card) -> AsyncGenerator[Any]:
         for name in dict.fromkeys((self._relay.limit_name, "max_completion_tokens")):
             body = {name if key == "max_tokens" else key: v for key, v in self._body.items()}
             try:

@@ -60,7 +60,7 @@ class PlainTokenizer:
 
     def meant(self, ids: Sequence[int]) -> list[int]:
         """The model's ids for those of `inner`."""
-        return list(map(self._meanings.get, ids, ids))
+        return list(map(self._meanings.get, ids, ids, strict=True))
 
     def cut(self, text: str, tokens: int, *, keeps_end: bool) -> str:
         offsets = self.inner.encode(text, add_special_tokens=False).offsets

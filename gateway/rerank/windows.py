@@ -66,7 +66,7 @@ class Windows:
     def split(self, texts: Sequence[str], names: Sequence[str]) -> list[list[Pair]]:
         documents: list[list[Pair]] = []
         windows = tokens = 0
-        texts = list(map(self._clipped, texts, names))
+        texts = list(map(self._clipped, texts, names, strict=True))
         sizes = [len(text) + self._frame.characters for text in texts]
         things = "characters to read, with the query once for each document"
         self._require(MAX_REQUEST_CHARACTERS, sum(sizes), things, self._query_name, SEND_LESS)

@@ -54,7 +54,7 @@ def _as_json(call: WrittenCall, schema: Any) -> str:
         try:
             value = json.loads(text.lower() if text in ("True", "False") else text)
             json.dumps(value, allow_nan=False)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             continue
         if not isinstance(value, str):
             typed[name] = value

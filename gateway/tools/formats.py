@@ -60,7 +60,7 @@ class CallFormat:
             return parameters, start
         try:
             _, end = json.JSONDecoder().raw_decode(text, start)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return "", len(text)
         return text[start:end], end
 

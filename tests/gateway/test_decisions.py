@@ -3,9 +3,9 @@
 import gzip
 import json
 import math
+from compression import zstd
 
 import pytest
-import zstandard
 from langchain_core.messages import HumanMessage
 from langchain_typesafe import Choice as LangChainChoice
 from langchain_typesafe import TypeSafeClassifier
@@ -249,7 +249,7 @@ def test_openai_errors_call_the_state_input(server, model, question):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "compress"), [("gzip", gzip.compress), ("zstd", zstandard.compress)]
+    ("encoding", "compress"), [("gzip", gzip.compress), ("zstd", zstd.compress)]
 )
 def test_compressed_bodies_are_bounded(server, encoding, compress):
     def status(content):

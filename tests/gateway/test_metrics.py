@@ -20,7 +20,9 @@ def test_the_counters_agree_with_the_replies(server):
     pieces = sum(bool(text) for events in streams for text in contents(events))
     usages.append(server.chat(guided_choice=["alpha beta gamma", "omega psi chi"])["usage"])
     after = [server.metric(name, model=SMOLLM) for name in names]
-    read, cached, written, firsts, queued, gaps, jumped = map(float.__sub__, after, before)
+    read, cached, written, firsts, queued, gaps, jumped = map(
+        float.__sub__, after, before, strict=True
+    )
     assert read == sum(each["prompt_tokens"] for each in usages)
     assert cached == sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages) > 0
     assert written == sum(each["completion_tokens"] for each in usages)

@@ -38,6 +38,6 @@ class Head:
         require_at_most(len(codes), len(options), things, question.param)
         if question.kind == "noul":
             options = [option or side for option, side in zip(options, _SIDES, strict=True)]
-        lines = "\n".join(map("{}: {}".format, codes, options))
+        lines = "\n".join(map("{}: {}".format, codes, options, strict=False))
         text = f"{question.instructions or DEFAULT_INSTRUCTIONS}\n\nOptions:\n{lines}\n\n{_CLOSING}"
         return Query(text, [[row] for row in range(len(options))], question.param)

@@ -69,7 +69,7 @@ def _gains(
     )
     # Noise grows with the root of the length, and would make long options look certain.
     scales = (math.sqrt(len(tokens)) for tokens in wording.query.continuations)
-    return list(zip(wording.owners, map(truediv, gains, scales), strict=True))
+    return list(zip(wording.owners, map(truediv, gains, scales, strict=True), strict=True))
 
 
 def _odds(

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from typing import TypeVar
 from urllib.parse import urlsplit
 
 from openai import AsyncOpenAI, OpenAI
@@ -13,8 +12,6 @@ _URL_VARIABLE = "LOGITGATE_BASE_URL"
 _DEFAULT_URL = "http://127.0.0.1:8000"
 # Given no key, the openai SDK would send OPENAI_API_KEY. A server with no keys takes any.
 _NO_KEY = "unused"
-
-Client = TypeVar("Client", OpenAI, AsyncOpenAI)
 
 
 def resolve_url(given: str | None) -> str:
@@ -36,7 +33,9 @@ def resolve_key(given: SecretStr | None) -> SecretStr:
     return SecretStr(next(keys, _NO_KEY))
 
 
-def without_openai_account(client: Client, headers: Mapping[str, str] | None) -> Client:
+def without_openai_account[Client: (OpenAI, AsyncOpenAI)](
+    client: Client, headers: Mapping[str, str] | None
+) -> Client:
     """Undoes what the SDK read from `OPENAI_*` variables, which it has no switch to skip."""
     client.organization = client.project = client.admin_api_key = None
     client._custom_headers = dict(headers or {})

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any, NotRequired, Self
+from typing import Annotated, Any, NotRequired, Self, TypedDict
 
 from langchain_core.documents import Document
 from langchain_core.messages import BaseMessage, convert_to_openai_messages
@@ -10,7 +10,6 @@ from langchain_core.prompt_values import ChatPromptValue, PromptValue
 from langchain_core.runnables import RunnableConfig, RunnableSerializable
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import to_jsonable_python
-from typing_extensions import TypedDict
 
 from langchain_logitgate._endpoint import Endpoint, Json
 
