@@ -29,9 +29,9 @@ _LANES = 8192
 _LEAST = tl.constexpr(-math.inf)
 
 
-def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """A `Drawing`."""
-    size, end = logits.shape[1], len(draws) * _RECORD.size // 4
+def pack(draws: Sequence[Draw], size: int) -> np.ndarray:
+    """One upload for a vocabulary of that size: the draws' records, then their masks and edits."""
+    end = len(draws) * _RECORD.size // 4
     records: list[bytes] = []
     extras: list[np.ndarray] = []
     for draw in draws:
@@ -56,8 +56,13 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
                 settings.min_p,
             )
         )
-    upload = bytearray().join([*records, *(each.data for each in extras)])
-    words = on_device(np.frombuffer(upload, np.int32), logits.device)
+    return np.frombuffer(bytearray().join([*records, *(each.data for each in extras)]), np.int32)
+
+
+def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A `Drawing`."""
+    size = logits.shape[1]
+    words = on_device(pack(draws, size), logits.device)
     lanes = min(_LANES, triton.next_power_of_2(size))
     depth = triton.cdiv(size, lanes)
     scratch = logits.new_empty(len(draws), depth * lanes, dtype=torch.float32)
