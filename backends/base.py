@@ -12,7 +12,7 @@ _GREEDY_BELOW = 1e-5
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order: bias, penalties, grammar, temperature, top_k, top_p, min_p."""
+    """Applied in this order: grammar, bias, penalties, temperature, top_k, top_p, min_p."""
 
     seed: int = 0
     is_repeatable: bool = True

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import xgrammar
 
+from backends.healing import Prefixes
 from backends.vocabulary import Vocabulary
 from schemas.errors import BackendError, InvalidRequestError
 
@@ -21,6 +22,7 @@ class TokenIndex:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
+        self.prefixes = Prefixes.of(vocabulary)
         by_text = sorted(range(len(vocabulary)), key=vocabulary.text)
         self._ids = np.array(by_text)
         self._texts = [vocabulary.text(token) for token in by_text]
@@ -40,6 +42,7 @@ class GrammarMask:
     def __init__(self, grammar: xgrammar.CompiledGrammar, index: TokenIndex) -> None:
         self._matcher = xgrammar.GrammarMatcher(grammar)
         self._index = index
+        self.prefixes = index.prefixes
         self._bits = np.empty_like(index.stop_bits)
         self._previews: list[tuple[int, np.ndarray]] = []
         self._overdraft = 0.0

@@ -15,10 +15,15 @@ MAX_CHOICE_CHARACTERS = 65_536
 MAX_SOURCE_CHARACTERS = 262_144
 MAX_SCHEMA_DEPTH = 64
 
+_WRAPPER_KEYS = {"name", "description", "schema", "strict"}
+
 
 def _read_schema(value: Any) -> Any:
     """vLLM's and SGLang's clients may send a schema as a string."""
     schema = from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+    if isinstance(schema, dict) and "schema" in schema and schema.keys() <= _WRAPPER_KEYS:
+        reason = "is a wrapper, which would allow any JSON; give only what is under its `schema`"
+        raise PydanticCustomError("wrapper", reason)
     level = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
         containers = (each.values() if isinstance(each, dict) else each for each in level)

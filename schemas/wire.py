@@ -8,8 +8,9 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any, ClassVar, Self
 
+from jiter import from_json
 from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, model_validator
-from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, from_json, to_json
+from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, to_json
 
 from schemas.errors import InvalidRequestError, require_at_most
 
@@ -25,12 +26,14 @@ class Unsupported:
     nearest: str | None = None
 
 
-def parse_json(data: bytes, subject: str) -> Any:
+def parse_json(data: bytes, subject: str, *, unique_keys: bool = False) -> Any:
     """Unlike the standard parser, this one bounds nesting and refuses lone surrogates."""
     try:
-        value = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        plain = data.removeprefix(codecs.BOM_UTF8)
+        value = from_json(plain, allow_inf_nan=False, catch_duplicate_keys=unique_keys)
     except ValueError as error:
-        raise InvalidRequestError(f"{subject} is not valid JSON in UTF-8: {error}") from error
+        reason = f"{subject} is not valid JSON in UTF-8: {error!s:.300}"
+        raise InvalidRequestError(reason) from error
     # The parser reads 1e999 as infinity. Writing the value out finds that far faster than a walk.
     written = to_json(value, inf_nan_mode="constants")
     if b"Infinity" in written and written != to_json(value, inf_nan_mode="null"):

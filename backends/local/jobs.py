@@ -1,6 +1,7 @@
 """The two things a sequence is run for: choosing tokens, and scoring given ones."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from backends.base import Branch, Chunk, Generation, Token
 from backends.grammar_mask import GrammarMask
@@ -47,12 +48,14 @@ class Decoding(sequences.Sequence):
     def draws(self, rows: list[int]) -> list[Draw]:
         """How to choose from the row after its last token, and from those after its draft's."""
         sampler, mask = self._sampler, self._mask
-        draws = [sampler.draw(rows[0], mask.bits if mask else None)]
-        if len(rows) > 1:
-            masks = mask.previews if mask else [None] * len(rows)
-            for row, token, bits in zip(rows[1:], self.draft, masks, strict=False):
+        draws = [sampler.draw(rows[0])]
+        if self.draft:
+            for row, token in zip(rows[1:], self.draft, strict=False):
                 sampler = sampler.after(token)
-                draws.append(sampler.draw(row, bits, follows=token))
+                draws.append(replace(sampler.draw(row), follows=token))
+        if mask:
+            for draw, bits in zip(draws, [mask.bits, *mask.previews], strict=False):
+                draw.mask, draw.prefixes = bits, mask.prefixes
         return draws
 
     def receive(self, tokens: list[Token]) -> int | None:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from backends.base import Generation, Sampling
+from backends.healing import Prefixes
 
 # The columns of a table of edits. A logit gets the bias, then the penalty, then loses the offset.
 TOKEN, BIAS, PENALTY, OFFSET = range(4)
@@ -27,6 +28,8 @@ class Draw:
     """A row for each token whose logit changes, in float32."""
     mask: np.ndarray | None = None
     """xgrammar's bitmask of the tokens that are allowed, shaped (1, words)."""
+    prefixes: Prefixes | None = None
+    """With a mask: where the probability of a banned token goes. A step's draws share one."""
     follows: int | None = None
     """In a draft: the result only counts if the draw before it gave this token."""
 
@@ -63,10 +66,10 @@ class Sampler:
         for token in prompt[self._position :]:
             self.record(token)
 
-    def draw(self, row: int, mask: np.ndarray | None, follows: int | None = None) -> Draw:
+    def draw(self, row: int) -> Draw:
         """The draw of its next token, which holds until `record` is called."""
         edits = self._edits[: len(self._rows)] if self._rows else None
-        return Draw(row, self._settings, self._position, edits, mask, follows)
+        return Draw(row, self._settings, self._position, edits)
 
     def record(self, token: int) -> None:
         self._position += 1

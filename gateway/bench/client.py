@@ -75,11 +75,11 @@ class Target(Client):
             await asyncio.gather(*map(ask, others))
         return len(chats)
 
-    async def extraction_accuracy(self, model: Json, examples: int) -> tuple[int, int]:
+    async def extraction_accuracy(self, model: Json, examples: int, fields: int) -> tuple[int, int]:
         """The fields that were right, and how many there were."""
         right = total = 0
         for number in range(examples):
-            body, truth = example(number)
+            body, truth = example(number, fields)
             reply = await self.call("POST", "chat/completions", {"model": model["id"], **body})
             right, total = right + right_fields(reply, truth), total + len(truth)
         return right, total

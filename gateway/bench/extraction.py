@@ -21,18 +21,25 @@ _FIELDS = {
     "city": {"type": "string"},
     "pet": {"enum": _PETS},
 }
-_SCHEMA = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)}
+FIELD_COUNT = len(_FIELDS)
 
 
-def example(number: int) -> tuple[Json, Json]:
-    """A request and its right answer. The same number gives the same example."""
+def example(number: int, fields: int) -> tuple[Json, Json]:
+    """A request and its right answer. The same number gives the same example.
+
+    With fewer fields than facts, only the schema says which, so the model wants to write others.
+    """
     source = random.Random(number)
     name, job, city = (source.choice(words.split(",")) for words in (_NAMES, _JOBS, _CITIES))
     age, pet = source.randint(19, 79), source.choice(_PETS)
     truth = {"name": name, "age": age, "job": job, "city": city, "pet": pet}
     text = source.choice(_FORMS).format(**truth)
     prompt = f"{text}\n\nGive this person's {', '.join(_FIELDS)} as JSON."
-    shape = {"type": "json_schema", "json_schema": {"name": "person", "schema": _SCHEMA}}
+    wanted = source.sample(list(_FIELDS), fields)
+    truth = {key: value for key, value in truth.items() if key in wanted}
+    properties = {key: _FIELDS[key] for key in truth}
+    schema = {"type": "object", "properties": properties, "required": list(truth)}
+    shape = {"type": "json_schema", "json_schema": {"name": "person", "schema": schema}}
     messages = [{"role": "user", "content": prompt}]
     return {
         "messages": messages,

@@ -25,8 +25,10 @@ def softmax(logits: Sequence[float]) -> list[float]:
 
 
 def choose(scored: Sequence[ChoiceLogprob], temperature: float, seed: int) -> int:
-    """The index of the best option at temperature 0, and otherwise a draw."""
-    weights = [entry["probability"] for entry in scored]
+    """The index of the best option at temperature 0, and otherwise a draw at the temperature."""
+    logprobs = [entry["logprob"] for entry in scored]
+    best = max(logprobs)
     if temperature == 0:
-        return weights.index(max(weights))
+        return logprobs.index(best)
+    weights = [math.exp((logprob - best) / temperature) for logprob in logprobs]
     return random.Random(seed).choices(range(len(scored)), weights)[0]

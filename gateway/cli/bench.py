@@ -11,6 +11,7 @@ from statistics import fmean, median
 
 from gateway.bench import workloads
 from gateway.bench.client import Target
+from gateway.bench.extraction import FIELD_COUNT
 from gateway.bench.report import Results
 from gateway.bench.workloads import MAIN_WORKLOADS, WORKLOADS
 from gateway.cli.files import writing
@@ -45,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_client_flags(parser)
     add("--baseline", metavar="MODEL", help="also time transformers' own generate on this model")
     add("--extraction", type=positive, metavar="N", help="instead, score N JSON extractions")
+    counts = range(1, FIELD_COUNT + 1)
+    add("--fields", type=int, choices=counts, default=FIELD_COUNT, help="of each extraction (5)")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -143,6 +146,6 @@ async def _score_extraction(url: str, options: argparse.Namespace) -> None:
         if (model := await target.find_model(WORKLOADS["json"], options.model)) is None:
             raise SetupError("The server has no language model.")
         start = time.perf_counter()
-        right, total = await target.extraction_accuracy(model, options.extraction)
+        right, total = await target.extraction_accuracy(model, options.extraction, options.fields)
     seconds = (time.perf_counter() - start) / options.extraction
     print(f"{right} of {total} fields right ({right / total:.1%}), {seconds:.2f} s a reply")

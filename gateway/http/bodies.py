@@ -55,7 +55,8 @@ async def read_json(request: Request) -> Any:
 async def _parse(data: bytes, subject: str) -> Any:
     if len(data) > MAX_VALUES:  # No value is shorter than a byte.
         await asyncio.to_thread(check_values, data)
-    return parse_json(data, subject)
+    # The last of two equal keys would win, and could drop a constraint unseen.
+    return parse_json(data, subject, unique_keys=True)
 
 
 async def _receive(request: Request, limit: int, hold: Callable[[int], None]) -> bytes:

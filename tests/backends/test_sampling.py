@@ -16,7 +16,7 @@ def drawn(logits, **options):
 
 
 def adjusted(logits, sampler):
-    return restricted(torch.tensor(logits), sampler.draw(0, None)).tolist()
+    return restricted(torch.tensor(logits), sampler.draw(0)).tolist()
 
 
 @settings(max_examples=30)

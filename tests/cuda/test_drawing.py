@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.base import Sampling
+from backends.healing import Prefixes
 from backends.local.cpu import drawing as host
 from backends.local.sampling import Draw
 from tests.cuda.conftest import IS_REAL
@@ -74,6 +75,20 @@ def test_masks_and_edits_are_those_of_the_host(draw, seed, edited, is_masked):
     best = Sampling(temperature=0)
     draws = [Draw(1, best, 0, edits, mask), Draw(1, best), Draw(0, best, 0, edits[:3])]
     assert draw(logits, draws) == host.draw_tokens(logits, draws).tolist()
+
+
+@settings(max_examples=20)
+@given(seed=st.integers(0, 999), spread=st.sampled_from([0.1, 1]), has_ties=st.booleans())
+def test_healing_is_that_of_the_host(draw, seed, spread, has_ties):
+    numbers, logits = np.random.default_rng(seed), random_logits(seed, spread)[None]
+    logits = (logits * 4).round() / 4 + 0.01 * (torch.arange(SIZE) < 9) if has_ties else logits
+    # The first tokens are the prefixes of the others, and of each other.
+    longest = np.minimum(numbers.integers(-1, 9, SIZE), np.arange(SIZE) - 1).astype(np.int32)
+    mask = numbers.integers(-(2**31), 2**31, (1, -(-SIZE // 32)), np.int32)
+    draws = [Draw(0, Sampling(temperature=0), 0, None, mask, x) for x in (Prefixes(longest), None)]
+    rows = [host.restricted(logits[0], each) for each in draws]
+    for row, token in zip(rows, draw(logits, draws), strict=True):
+        assert row.max() - row[token] < 1e-5
 
 
 def test_ties_rank_by_id(draw):

@@ -106,6 +106,32 @@ class Owner(pydantic.BaseModel):
     )
 
 
+def test_a_string_ends_where_the_model_wants_to_go_on_to_another_key(server):
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+    prompt = 'Repeat this JSON exactly: {"name": "Ann Lee", "age": 34, "city": "Oslo"}'
+    reply = server.ok(
+        "chat/completions", messages=user(prompt), guided_json=schema, temperature=0, logprobs=True
+    )
+    (choice,) = reply["choices"]
+    assert json.loads(choice["message"]["content"]) == {"name": "Ann Lee"}
+    closing = choice["logprobs"]["content"][-2]
+    assert (closing["token"], closing["logprob"] < -2) == ('"', True), "it stays the raw one"
+
+
+def test_a_constraint_that_would_be_lost_unseen_is_refused(server):
+    response = server.post(
+        "chat/completions", messages=user("Hi"), guided_json={"name": "p", "schema": FLAG}
+    )
+    assert (response.status_code, "is a wrapper" in response.text) == (400, True)
+    body = (
+        json.dumps({"messages": user("Hi"), "guided_regex": "zq"})[:-1] + ', "guided_regex": null}'
+    )
+    headers = {"Content-Type": "application/json"}
+    response = server.http.post("/v1/chat/completions", content=body, headers=headers)
+    assert response.status_code == 400
+    assert 'duplicate key "guided_regex"' in response.json()["error"]["message"]
+
+
 def test_the_sdks_parse(client):
     ask = {"model": SMOLLM, "messages": user("Ann owns a cat. Describe her as JSON."), "seed": 0}
     choices = client.chat.completions.parse(**ask, response_format=Owner, n=3).choices

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import xgrammar
 from torch import Tensor
 
 from backends.base import Sampling
@@ -25,18 +24,21 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def restricted(logits: Tensor, draw: Draw) -> Tensor:
-    """One row in float32, after the draw's edits and mask. The row that was given stays raw."""
+    """One row in float32, healed, masked and edited. The row that was given stays raw."""
     logits = logits.to(torch.float32, copy=draw.edits is not None or draw.mask is not None)
+    row = logits.numpy()
+    if draw.mask is not None:
+        if draw.prefixes:
+            draw.prefixes.heal(row, draw.mask)
+        # xgrammar's own kernel is slower on a sparse mask, and can write past the end of the row.
+        is_banned = np.unpackbits(~draw.mask.view(np.uint8), count=len(row), bitorder="little")
+        np.putmask(row, is_banned.view(np.bool_), -np.inf)
     if draw.edits is not None:
         tokens, bias, penalty, offset = draw.edits.T
-        row, places = logits.numpy(), tokens.astype(np.int64)
+        places = tokens.astype(np.int64)
         values = row[places] + bias
         with np.errstate(over="ignore"):  # Some models rule tokens out with the lowest float.
             row[places] = np.where(values > 0, values / penalty, values * penalty) - offset
-    if draw.mask is not None:
-        xgrammar.apply_token_bitmask_inplace(
-            logits[None], torch.from_numpy(draw.mask), vocab_size=len(logits), backend="cpu"
-        )
     return logits
 
 

@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -16,16 +17,19 @@ import triton.language as tl
 from torch import Tensor
 
 from backends.base import Sampling
+from backends.healing import MOST_HEALED, Prefixes
 from backends.local.cpu import drawing as host
 from backends.local.parity import MismatchError
 from backends.local.sampling import Draw
 from backends.local.transfers import on_device
 
 # A draw's record has words of 32 bits: its row, its position, the seed's halves, top_k, where its
-# mask and its edits start in the upload, the count of edits, the temperature, top_p and min_p.
-_RECORD = struct.Struct("iiQiiiifff4x")
+# mask and its edits start in the upload, the count of edits, the temperature, top_p, min_p and
+# how many tokens it may heal.
+_RECORD = struct.Struct("iiQiiiifffi")
 _WORDS = tl.constexpr(_RECORD.size // 4)
 _LANES = 8192
+_MOST_HEALED = tl.constexpr(MOST_HEALED)
 _LEAST = tl.constexpr(-math.inf)
 
 
@@ -54,6 +58,7 @@ def pack(draws: Sequence[Draw], size: int) -> np.ndarray:
                 0 if settings.is_greedy else settings.temperature,
                 settings.top_p,
                 settings.min_p,
+                len(draw.prefixes.tokens) if mask_at and draw.prefixes else 0,
             )
         )
     return np.frombuffer(bytearray().join([*records, *(each.data for each in extras)]), np.int32)
@@ -63,16 +68,24 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """A `Drawing`."""
     size = logits.shape[1]
     words = on_device(pack(draws, size), logits.device)
+    prefixes = next((draw.prefixes for draw in draws if draw.prefixes), None)
+    table = _table(prefixes, logits.device) if prefixes else words
     lanes = min(_LANES, triton.next_power_of_2(size))
     depth = triton.cdiv(size, lanes)
     scratch = logits.new_empty(len(draws), depth * lanes, dtype=torch.float32)
     tokens = logits.new_empty(len(draws), dtype=torch.int64)
     choose[(len(draws),)](
-        *(logits.contiguous(), words, scratch, tokens),
+        *(logits.contiguous(), words, table, scratch, tokens),
         *(size, lanes, depth, triton.next_power_of_2(depth)),
         num_warps=min(16, max(1, lanes // 256)),
     )
     return tokens
+
+
+@lru_cache(maxsize=16)
+def _table(prefixes: Prefixes, device: torch.device) -> Tensor:
+    """Each token's longest prefix, and then the tokens that have one."""
+    return on_device(np.concatenate([prefixes.longest, prefixes.tokens]), device)
 
 
 def check(like: Tensor) -> None:
@@ -84,6 +97,8 @@ def check(like: Tensor) -> None:
     best = Draw(0, Sampling(temperature=0))
     draws = [best, replace(best, row=1, mask=mask), replace(best, row=1, edits=edits[-1:])]
     draws += [replace(best, edits=edits[:1]), Draw(1, Sampling(top_p=1e-6), mask=mask)]
+    prefixes = Prefixes(np.arange(size, dtype=np.int32) // 2 - 1)
+    draws += [replace(best, row=row, mask=mask, prefixes=prefixes) for row in (0, 1)]
     few = [Draw(1, Sampling(seed, temperature=9, top_k=3)) for seed in range(4)]
     tokens = draw_tokens(logits.to(like.device), draws + few).cpu()
     third = logits[1].topk(min(3, size)).values[-1]
@@ -96,6 +111,7 @@ def check(like: Tensor) -> None:
 def choose(
     logits: tl.tensor,
     words: tl.tensor,
+    prefixes: tl.tensor,
     scratch: tl.tensor,
     tokens: tl.tensor,
     size: tl.constexpr,
@@ -106,7 +122,11 @@ def choose(
     """One draw. Its row is read as `depth` blocks, so that token t falls in lane `t % lanes`."""
     record = words + tl.program_id(0) * _WORDS
     row = scratch + tl.program_id(0).to(tl.int64) * depth * lanes
-    _restrict(logits + tl.load(record).to(tl.int64) * size, words, record, row, size, lanes, depth)
+    source = logits + tl.load(record).to(tl.int64) * size
+    _mask(source, words, tl.load(record + 5), row, size, lanes, depth)
+    if tl.load(record + 11) > 0:
+        _heal(source, words + tl.load(record + 5), prefixes, tl.load(record + 11), row, size, lanes)
+    _edit(words + tl.load(record + 6), tl.load(record + 7), row, lanes)
 
     lane = tl.arange(0, lanes)
     peaks, places = tl.full([lanes], _LEAST, tl.float32), lane
@@ -136,25 +156,65 @@ def _finite(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _restrict(
+def _allows(mask: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return (tl.load(mask + token // 32) >> (token % 32)) & 1 == 1
+
+
+@triton.jit
+def _mask(
     source: tl.tensor,
     words: tl.tensor,
-    record: tl.tensor,
+    mask_at: tl.tensor,
     row: tl.tensor,
     size: tl.constexpr,
     lanes: tl.constexpr,
     depth: tl.constexpr,
 ) -> None:
-    """Copies the logits into `row`, under the draw's mask and with its edits."""
-    mask_at, edits, count = tl.load(record + 5), words + tl.load(record + 6), tl.load(record + 7)
+    """Copies the logits into `row`, under the draw's mask if it has one."""
     for start in tl.range(0, depth * lanes, lanes, loop_unroll_factor=2):
         token = start + tl.arange(0, lanes)
         values = tl.load(source + token, token < size, other=_LEAST).to(tl.float32)
         if mask_at > 0:
-            bits = tl.load(words + mask_at + token // 32, token < size, other=0)
-            values = tl.where((bits >> (token % 32)) & 1 == 1, values, _LEAST)
+            values = tl.where(_allows(words + mask_at, tl.minimum(token, size - 1)), values, _LEAST)
         tl.store(row + token, _finite(values))
     tl.debug_barrier()
+
+
+@triton.jit
+def _heal(
+    source: tl.tensor,
+    mask: tl.tensor,
+    prefixes: tl.tensor,
+    count: tl.tensor,
+    row: tl.tensor,
+    size: tl.constexpr,
+    lanes: tl.constexpr,
+) -> None:
+    """`Prefixes.heal`. Each round takes the best banned token that ranks below the last one."""
+    last_value, last_token = tl.full([], -_LEAST, tl.float32), count * 0
+    for _ in range(_MOST_HEALED):
+        peaks, places = tl.full([lanes], _LEAST, tl.float32), tl.zeros([lanes], tl.int32)
+        for start in range(0, count, lanes):
+            tokens = tl.load(prefixes + size + tl.minimum(start + tl.arange(0, lanes), count - 1))
+            values = tl.load(source + tokens).to(tl.float32)
+            is_next = (values < last_value) | ((values == last_value) & (tokens > last_token))
+            is_better = is_next & ~_allows(mask, tokens) & (values > peaks)
+            peaks, places = tl.where(is_better, values, peaks), tl.where(is_better, tokens, places)
+        last_value = tl.max(peaks)
+        last_token = tl.min(tl.where(peaks == last_value, places, size))
+        prefix = tl.where(last_value > _LEAST, tl.load(prefixes + last_token), -1)
+        while (prefix >= 0) & ~_allows(mask, tl.maximum(prefix, 0)):
+            prefix = tl.load(prefixes + prefix)
+        if prefix >= 0:
+            own = tl.load(row + prefix)
+            top, gap = tl.maximum(own, last_value), tl.abs(own - last_value)
+            tl.debug_barrier()  # Every thread reads it, and one writes it.
+            tl.store(row + prefix, _finite(top + tl.log(1 + tl.exp(-gap))))
+            tl.debug_barrier()
+
+
+@triton.jit
+def _edit(edits: tl.tensor, count: tl.tensor, row: tl.tensor, lanes: tl.constexpr) -> None:
     for start in range(0, count, lanes):
         number = start + tl.arange(0, lanes)
         edit = edits + 4 * tl.minimum(number, count - 1)
