@@ -68,6 +68,8 @@ def prepare_thread(device: torch.device) -> None:
     torch.set_grad_enabled(False)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # Triton 3.9 warns that it will stop fusing a product with a sum unless it is told to.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         return
     # oneDNN and torch each keep 1,024 compiled kernels, one for each shape. A flat batch has a
     # new shape at nearly every step, so those would grow to a gigabyte and save no time.
