@@ -191,6 +191,8 @@ class LanguageEngine:
     def _fail(self, job: Job, error: Exception) -> None:
         self._live.discard(job)
         self.scheduler.abandon(job)
+        if isinstance(job, Decoding) and job in self._undelivered:
+            self._letters.append((job.mailbox, job.take_chunk()))
         reason = error if isinstance(error, LogitgateError) else failed_pass(error)
         self._letters.append((job.mailbox, reason))
 

@@ -78,7 +78,11 @@ def time_peer(
 ) -> dict[str, float]:
     """A workload that it fails has no rate."""
     rates: dict[str, float] = {}
-    with peer.continuous_batching(stock, mode) as wave:
+    with (
+        parity.attempt(f"transformers ({mode}) failed"),
+        peer.continuous_batching(stock, mode) as wave,
+    ):
+        print(f"transformers ({mode}) runs its {stock.config._attn_implementation} attention")
         # It may not survive the long context.
         for name in sorted(chosen, key="long".__eq__):
             with parity.attempt(f"transformers ({mode}) failed {name}"):
@@ -89,7 +93,7 @@ def time_peer(
 
 
 def measure(loader: LocalLoader, shape: str, options: argparse.Namespace) -> None:
-    device, config = loader.worker(options.device).device, config_of(shape)
+    device = loader.worker(options.device).device
     dtype, start = devices.choose_dtype(options.dtype, device), time.perf_counter()
     # Random weights soon repeat themselves, which drafts would turn into an unearned gain.
     settings = ModelOptions(device=options.device, prompt_lookup=False, cache_tokens=100_000)
@@ -107,6 +111,8 @@ def measure(loader: LocalLoader, shape: str, options: argparse.Namespace) -> Non
     with settled_heap():  # As in a server.
         for name, workload in chosen.items():
             ours[name], lengths[name] = time_ours(backend, workload)
+            print(f"{name}: {ours[name]:,.1f} {workload.unit}")
+    print_limits(ours, shape, device, dtype)
     del backend
     theirs = []
     for mode in options.peer:
@@ -118,6 +124,12 @@ def measure(loader: LocalLoader, shape: str, options: argparse.Namespace) -> Non
         best = max((each[name] for each in theirs if name in each), default=None)
         ratio = f"{ours[name] / best:8.1f}x" if best else ""
         print(f"{name:9}{workload.unit:13}{ours[name]:10,.1f}", *cells, ratio)
+
+
+def print_limits(
+    ours: dict[str, float], shape: str, device: torch.device, dtype: torch.dtype
+) -> None:
+    config = config_of(shape)
     if "chat1" in ours:
         most = limits.bandwidth(device)
         share = ours["chat1"] * limits.step_bytes(config, dtype) / most

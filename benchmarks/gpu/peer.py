@@ -34,7 +34,9 @@ def continuous_batching(model: PreTrainedModel, mode: str) -> Iterator[Wave]:
             end, requests = time.monotonic() + _MOST_SECONDS, zip(prompts, lengths, strict=True)
             waiting = {manager.add_request(ids, max_new_tokens=n): n for ids, n in requests}
             while waiting:
-                if time.monotonic() > end or not manager.is_running():
+                if not manager.is_running():
+                    raise RuntimeError("its thread has stopped")
+                if time.monotonic() > end:
                     for request in waiting:
                         manager.cancel_request(request)
                     raise TimeoutError(f"it did not finish in {_MOST_SECONDS} s")

@@ -114,7 +114,7 @@ async def outcomes(engine, grammars, asked):
 def _outcome(job, letters):
     if isinstance(letters[-1], BackendError):
         assert POISON in job.tokens
-        return "failed"
+        return tokens_of(letters[:-1]), "failed"
     if isinstance(job, Scoring):
         return job.logprobs, letters
     return tokens_of(letters), letters[-1].finish_reason

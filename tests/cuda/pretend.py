@@ -5,6 +5,7 @@ when its event is awaited, and replays a graph on the memory that the capture us
 """
 
 import ctypes
+import gc
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -165,6 +166,7 @@ class Pretend:
 
     @contextmanager
     def capturing(self, graph, *_):
+        assert not gc.isenabled(), "collecting an older graph would break the capture"
         self._capture = graph.steps
         try:
             yield

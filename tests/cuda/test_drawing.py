@@ -46,7 +46,8 @@ def test_draws_follow_the_distribution_of_transformers(draw, options):
     logits = random_logits(len(options), spread=4 if IS_REAL else 2)
     logits[::7] = -torch.inf
     draws = [Draw(0, Sampling(seed % 50 << 40, **options), seed // 50) for seed in range(DRAWS)]
-    assert_follows(draw(logits[None], draws), expected_shares(logits, **options))
+    parts = (draw(logits[None], draws[at : at + 2000]) for at in range(0, DRAWS, 2000))
+    assert_follows([token for part in parts for token in part], expected_shares(logits, **options))
 
 
 @settings(max_examples=60 if IS_REAL else 15)

@@ -4,6 +4,7 @@ Attention reads its work from a table, so one graph serves any batch up to its s
 drafts, forced tokens and short prompts alike.
 """
 
+import gc
 import threading
 import warnings
 from bisect import bisect_left
@@ -164,12 +165,28 @@ class Graphs:
         self._outputs = self._outputs or [torch.empty_like(each) for each in results]
         del results
         # Another GPU's thread may be using CUDA meanwhile.
-        with _CAPTURING, torch.cuda.graph(graph.graph, self._pool, self._stream, "thread_local"):
+        with (
+            _CAPTURING,
+            _no_collection(),
+            torch.cuda.graph(graph.graph, self._pool, self._stream, "thread_local"),
+        ):
             results = self._run(columns, reads, plans.__getitem__)
             for output, result in zip(self._outputs, results, strict=True):
                 output[: len(result)] = result
         graph.graph.replay()  # The first replay is slow.
         return graph
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A capture fails if the garbage collector destroys an older graph in the middle of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
