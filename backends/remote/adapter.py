@@ -1,5 +1,6 @@
 """What an engine's adapter translates. Everything else is written once, above it."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,36 @@ from transformers import PreTrainedConfig
 from backends.base import Generation, Grammar, TokenStream
 from backends.remote.discovery import Card
 from backends.remote.link import Link
+from backends.remote.skipping import Skipping
 from backends.vocabulary import Vocabulary
 from schemas.errors import InvalidRequestError, ReplicaLostError, UpstreamError
 from schemas.generation import FinishReason
+
+
+@dataclass(frozen=True)
+class Position:
+    """A place in a text, and the tokens whose log-probabilities are wanted there."""
+
+    context: Sequence[int]
+    stem: Sequence[int]
+    wanted: Sequence[int]
+
+    @property
+    def prompt(self) -> list[int]:
+        return [*self.context, *self.stem]
+
+    def __len__(self) -> int:
+        return len(self.context) + len(self.stem)
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    """How much one scoring request may ask, and how many of them may run together."""
+
+    positions: int
+    wanted: int = sys.maxsize
+    """Different tokens, over all its positions."""
+    at_once: int = 4
 
 
 @dataclass(frozen=True)
@@ -26,7 +54,7 @@ class Adapter(ABC):
     """One replica's, for the length of a call."""
 
     title: ClassVar[str]
-    scores_at_once: ClassVar[int] = 32
+    batch_limits: ClassVar[BatchLimits]
 
     link: Link
     card: Card
@@ -35,8 +63,9 @@ class Adapter(ABC):
     has_tenants: bool
 
     @property
-    def context_length(self) -> int | None:
-        return self.card.entry.get("max_model_len")
+    @abstractmethod
+    def skipping(self) -> Skipping:
+        """How forced text in the middle of a reply is worth skipping on this engine."""
 
     @abstractmethod
     def check(self, generation: Generation) -> None:
@@ -52,14 +81,15 @@ class Adapter(ABC):
     async def detokenize(self, tokens: Sequence[int]) -> str: ...
 
     @abstractmethod
-    def generate(self, generation: Generation) -> TokenStream:
-        """It may run past a stop token. If it ends with `stop` before one, it is called again."""
+    def generate(self, generation: Generation, pauses: Collection[str]) -> TokenStream:
+        """The reply's tokens, up to the first that holds one of `pauses`, if `skipping` has those.
+
+        It may run past a stop token. If it ends with `stop` before one, it is called again.
+        """
 
     @abstractmethod
-    async def next_tokens(
-        self, prompt: Sequence[int], wanted: Collection[int], scope: str
-    ) -> NextTokens:
-        """The raw log-probabilities of at least the wanted tokens."""
+    async def next_tokens(self, positions: Sequence[Position], scope: str) -> list[NextTokens]:
+        """The raw log-probabilities of at least the wanted tokens, at each position."""
 
     @abstractmethod
     async def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
@@ -95,9 +125,9 @@ def cut_short() -> ReplicaLostError:
     return ReplicaLostError("The upstream's stream ended before the reply did.")
 
 
-def require_whole_prompt(prompt: Sequence[int], read: int) -> None:
-    if read != len(prompt):
-        raise UpstreamError(f"The upstream read {read} tokens of a prompt of {len(prompt)}.")
+def require_whole_prompt(length: int, read: int) -> None:
+    if read != length:
+        raise UpstreamError(f"The upstream read {read} tokens of a prompt of {length}.")
 
 
 def best(logprobs: Mapping[int, float], count: int) -> list[tuple[int, float]]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from backends.remote.link import Link, MissingRouteError
+from backends.remote.link import KeyRefusedError, Link, MissingRouteError
 from schemas.config import EngineKind, ModelSettings
 from schemas.errors import ReplicaLostError, SetupError, UpstreamError
 
 _KINDS: Mapping[object, EngineKind] = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
 _OLLAMA = "library"
 _NAMES_SHOWN = 12
+# SGLang takes prompts only up to this many tokens short of what it can hold.
+_SGLANG_MARGIN = 6
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Card:
     """Where OpenAI's routes are. Some hosted APIs have them under another name."""
     entry: Mapping[str, Any] = field(default_factory=dict)
     """The model's, in the upstream's list."""
+    context_length: int | None = None
+    """The most tokens that a prompt and its reply may have together, if the upstream tells."""
 
 
 async def discover(link: Link, settings: ModelSettings) -> Card:
@@ -39,12 +43,32 @@ async def discover(link: Link, settings: ModelSettings) -> Card:
                 raise
             return Card(forced, settings.upstream_model or settings.model, path)
         kind = forced or _KINDS.get(entry.get("owned_by"), "openai")
-        return Card(kind, entry["id"], path, entry)
+        return Card(kind, entry["id"], path, entry, await _context_length(link, kind, entry))
     if forced == "openai":
         return Card(forced, settings.upstream_model or settings.model)
     raise SetupError(
         "it lists no models at /v1/models; if the URL is right, set upstream_kind to openai"
     )
+
+
+async def _context_length(link: Link, kind: EngineKind, entry: Mapping[str, Any]) -> int | None:
+    stated: int | None = entry.get("max_model_len")
+    if kind == "llama.cpp":
+        stated = (entry.get("meta") or {}).get("n_ctx")
+    return await _sglang_limit(link, stated) if kind == "sglang" else stated
+
+
+async def _sglang_limit(link: Link, stated: int | None) -> int | None:
+    """SGLang's longest prompt, which its KV pool may make shorter than the model's context."""
+    try:
+        info = await link.json("/server_info") or {}
+    except (MissingRouteError, KeyRefusedError):  # A proxy may keep the route from us.
+        info = {}
+    if longest := info.get("max_req_input_len"):
+        return int(longest)
+    # The schema of its Rust front end has only the pool's size.
+    held = min(filter(None, (stated, info.get("max_total_num_tokens"))), default=None)
+    return held and held - _SGLANG_MARGIN
 
 
 def _entry(entries: Sequence[Mapping[str, Any]], settings: ModelSettings) -> Mapping[str, Any]:

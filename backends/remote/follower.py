@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from backends.base import Chunk, Generation, Token
 from backends.grammar_mask import GrammarMask
+from backends.remote.skipping import Skipper
+from backends.tickets import current_ticket
 from backends.vocabulary import Vocabulary
 from schemas.errors import ContextLengthError, UpstreamError
 from schemas.generation import FinishReason
@@ -11,25 +13,48 @@ from schemas.generation import FinishReason
 
 class Follower:
     def __init__(
-        self, generation: Generation, vocabulary: Vocabulary, mask: GrammarMask | None
+        self,
+        generation: Generation,
+        vocabulary: Vocabulary,
+        mask: GrammarMask | None,
+        skipper: Skipper | None = None,
     ) -> None:
         self.generation = generation
         self.tokens: list[int] = []
         self.needs_new_call = False
-        """The engine has stopped where the reply doesn't."""
+        """The engine's call is over, or should be cancelled, where the reply isn't."""
+        self.has_read = False
+        """An engine has sent some of the reply."""
+        self.pauses: frozenset[str] = frozenset()
+        """Stop strings for the call that `rest` has described."""
         self._vocabulary = vocabulary
         self._mask = mask
-        self._call_start: int | None = None
+        self._skipper = skipper
+        self._ticket = current_ticket()
+        self._call_start = 0
+        self._call_end: int | None = None
+        """Where a token limit of our own cuts the call."""
+        self._is_first_call = True
         self._cached_tokens = 0
+
+    def start(self) -> Chunk | None:
+        """The whole reply, if it needs no engine. Otherwise any forced opening is skipped."""
+        return self._ending([]) or self._skip([])
 
     def rest(self, context_length: int | None) -> Generation:
         """What to ask an engine for."""
         whole, done, vocabulary = self.generation, len(self.tokens), self._vocabulary
         self.needs_new_call, self._call_start = False, done
+        self._is_first_call = not self.has_read
         prompt = [*whole.prompt, *self.tokens]
-        max_tokens = whole.max_tokens - done
+        max_tokens, grammar = whole.max_tokens - done, whole.grammar
         if context_length and (max_tokens := min(max_tokens, context_length - len(prompt))) < 1:
             raise ContextLengthError(f"the prompt has {len(prompt)}", context_length, param=None)
+        if skipper := self._skipper:
+            grammar, self.pauses = skipper.grammar() if done else grammar, skipper.pauses()
+            self._call_end = None
+            if (horizon := skipper.horizon(done)) and horizon < max_tokens:
+                max_tokens, self._call_end = horizon, done + horizon
         # Engines let a control token stand for its spelling in a grammar. In a reply it has none.
         controls = vocabulary.control_tokens - vocabulary.stop_tokens if self._mask else ()
         return replace(
@@ -39,42 +64,72 @@ class Follower:
             max_tokens=max_tokens,
             min_tokens=min(max_tokens, max(0, whole.min_tokens - done)),
             banned_tokens=whole.banned_tokens.union(t for t in controls if t < len(vocabulary)),
+            grammar=grammar,
         )
 
-    def determined(self) -> Chunk | None:
-        """The rest of the reply, if the grammar leaves the model no say in it."""
-        if self._mask is None or (ending := self._mask.ending()) is None:
-            return None
-        if ending and self.generation.alternatives is not None:
-            return None
-        room = self.generation.max_tokens - len(self.tokens)
-        reason: FinishReason = "stop" if len(ending) <= room else "length"
-        return Chunk(list(map(Token, ending[:room])), self._cached_tokens, reason)
-
     def read(self, chunk: Chunk) -> Chunk:
-        """What of an engine's chunk belongs to the reply."""
-        generation, kept = self.generation, []
-        if not self._call_start:
-            self._cached_tokens = chunk.cached_tokens
+        """What of an engine's chunk belongs to the reply, with the forced text around it."""
+        # A skipped opening waits for the first chunk, so that a refusal still comes before it.
+        kept = [] if self.has_read else list(map(Token, self.tokens))
+        self.has_read = True
+        if self._is_first_call:
+            self._cached_tokens = min(chunk.cached_tokens, len(self.generation.prompt))
         for token in chunk.tokens:
-            self._check(token)
-            kept.append(token)
-            self.tokens.append(token.id)
-            if token.id in generation.stop_tokens:
-                return Chunk(kept, self._cached_tokens, "stop")
-            if self._mask:
-                self._mask.accept(token.id)
-            if end := self.determined():
-                return replace(end, tokens=[*kept, *end.tokens])
-            if len(self.tokens) == generation.max_tokens:
-                return Chunk(kept, self._cached_tokens, "length")
-        if chunk.finish_reason != "stop":
+            if end := self._take(token, kept):
+                return end
+            if self._skipper and self._skipper.wants_new_call():
+                return self._leave_call(kept)
+        is_cut = chunk.finish_reason == "length" and len(self.tokens) == self._call_end
+        if chunk.finish_reason != "stop" and not is_cut:
             return Chunk(kept, self._cached_tokens, chunk.finish_reason)
-        # A grammar can't be taken up in its middle.
-        if self._mask or len(self.tokens) == self._call_start:
+        is_expected = not self._mask or is_cut or self._has_paused()
+        if not is_expected or len(self.tokens) == self._call_start:
             raise UpstreamError("The upstream stopped before the reply's end.")
+        return self._leave_call(kept)
+
+    def _take(self, token: Token, kept: list[Token]) -> Chunk | None:
+        """Adds one of the engine's tokens. Returns the last chunk if the reply ends with it."""
+        self._check(token)
+        kept.append(token)
+        self.tokens.append(token.id)
+        if token.id in self.generation.stop_tokens:
+            return Chunk(kept, self._cached_tokens, "stop")
+        if self._mask:
+            self._mask.accept(token.id)
+        if self._skipper:
+            self._skipper.read([token.id])
+        return self._ending(kept)
+
+    def _leave_call(self, kept: list[Token]) -> Chunk:
+        if end := self._skip(kept):
+            return end
         self.needs_new_call = True
         return Chunk(kept, self._cached_tokens)
+
+    def _skip(self, kept: list[Token]) -> Chunk | None:
+        """Adds the forced text that comes next. Returns the last chunk if the reply ends there."""
+        if not (self._mask and self._skipper):
+            return None
+        forced = self._skipper.skip(self._mask, self.generation.max_tokens - len(self.tokens))
+        self._ticket.jumped_tokens += len(forced)
+        self.tokens += forced
+        kept += map(Token, forced)
+        return self._ending(kept)
+
+    def _ending(self, kept: list[Token]) -> Chunk | None:
+        """The last chunk, if there is no room left, or the grammar leaves the model no say."""
+        room = self.generation.max_tokens - len(self.tokens)
+        ending = self._mask.ending() if self._mask else None
+        if ending is None or (ending and self.generation.alternatives is not None):
+            return None if room else Chunk(kept, self._cached_tokens, "length")
+        self._ticket.jumped_tokens += len(ending[:room])
+        reason: FinishReason = "stop" if len(ending) <= room else "length"
+        return Chunk([*kept, *map(Token, ending[:room])], self._cached_tokens, reason)
+
+    def _has_paused(self) -> bool:
+        # A token that ends inside a character puts the pause off until that character is whole.
+        written = self._vocabulary.text_of(self.tokens[self._call_start :])
+        return any(pause.encode() in written for pause in self.pauses)
 
     def _check(self, token: Token) -> None:
         generation = self.generation

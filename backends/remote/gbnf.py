@@ -3,16 +3,9 @@
 import re
 from collections import defaultdict
 
-# llama.cpp refuses a larger count. The gateway's own mask still checks a bound that is dropped.
-_MAX_REPETITIONS = 2000
-_PART = re.compile(
-    r"""(?P<verbatim>"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]) | (?P<comment>\#[^\r\n]*)
-    | \{\s*(?P<least>\d+)\s*,\s*(?P<most>-?\d+)\s*\} | \{[^}]*\}
-    | (?P<name>[A-Za-z_][\w.-]*)(?P<defines>\s*::=)? | (?P<space>\s+)""",
-    re.VERBOSE,
-)
+from backends.remote.ebnf import CONTROLS, LEXEME, MAX_REPETITIONS
+
 _ESCAPE = re.compile(r"\\([^xuU])")
-_CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 
 
 def to_gbnf(ebnf: str, opening: str = "") -> str:
@@ -21,11 +14,12 @@ def to_gbnf(ebnf: str, opening: str = "") -> str:
 
     def translate(part: re.Match[str]) -> str:
         if part["verbatim"]:
-            return _ESCAPE.sub(lambda one: f"\\u{ord(_CONTROLS.get(one[1], one[1])):04x}", part[0])
+            return _ESCAPE.sub(lambda one: f"\\u{ord(CONTROLS.get(one[1], one[1])):04x}", part[0])
         if part["name"]:
             return f"\n{names[part['name']]} ::=" if part["defines"] else names[part["name"]]
-        if part["most"] and not 0 <= int(part["most"]) < _MAX_REPETITIONS:
+        # The gateway's own mask still checks a bound that is dropped.
+        if part["most"] and not 0 <= int(part["most"]) < MAX_REPETITIONS:
             return f"{{{part['least']},}}"
         return " " if part["space"] or part["comment"] else part[0]
 
-    return f"root ::= {opening} {names['root']}{_PART.sub(translate, ebnf)}\n"
+    return f"root ::= {opening} {names['root']}{LEXEME.sub(translate, ebnf)}\n"

@@ -1,5 +1,6 @@
 """A pool of engines behind the language-model seam."""
 
+import asyncio
 import hashlib
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -17,10 +18,12 @@ from backends.remote.model import RemoteModel, adapter
 from backends.remote.pool import Pool
 from backends.remote.routing import Route, route
 from backends.remote.scoring import score_branches
+from backends.remote.skipping import Outline, Skipper, can_skip, outline
 from backends.sandbox import Sandbox
 from backends.vocabulary import Vocabulary
 
 _CHECKED_GRAMMARS = 4096
+_OUTLINED_CHARACTERS = 2**21
 
 
 class RemoteLanguageModel(RemoteModel):
@@ -31,12 +34,18 @@ class RemoteLanguageModel(RemoteModel):
         limit: int | None,
         vocabulary: Vocabulary,
         sandbox: Sandbox,
+        *,
+        jumps_forward: bool,
     ) -> None:
         super().__init__(pool, own_length, limit)
         self._vocabulary = vocabulary
         self._sandbox = sandbox
+        self._jumps_forward = jumps_forward
         self._grammars = GrammarCompiler(vocabulary, sandbox)
         self._checked: LRUCache[bytes, None] = LRUCache(_CHECKED_GRAMMARS)
+        self._outlines: LRUCache[Grammar, tuple[Outline | None, int]] = LRUCache(
+            _OUTLINED_CHARACTERS, getsizeof=lambda entry: entry[1]
+        )
 
     async def prepare(self, grammar: Grammar) -> None:
         # The sandbox goes first, so that no engine gets a grammar that is too costly.
@@ -53,7 +62,24 @@ class RemoteLanguageModel(RemoteModel):
         grammar = generation.grammar
         mask = await self._sandbox.offload(self._grammars.mask, grammar) if grammar else None
         scoped = replace(generation, cache_scope=_salt(generation.cache_scope))
-        return self._stream(Follower(scoped, self._vocabulary, mask))
+        return self._stream(Follower(scoped, self._vocabulary, mask, await self._skipper(scoped)))
+
+    async def _skipper(self, generation: Generation) -> Skipper | None:
+        grammar = generation.grammar
+        if not (grammar and self._jumps_forward and can_skip(generation)):
+            return None
+        if (outlined := await self._outline(grammar)) is None:
+            return None
+        await self.pool.require_one()
+        return Skipper(outlined, self.adapters[0].skipping, self._vocabulary)
+
+    async def _outline(self, grammar: Grammar) -> Outline | None:
+        if (size := len(grammar.ebnf)) > _OUTLINED_CHARACTERS:
+            return None
+        if (entry := self._outlines.get(grammar)) is None:
+            outlined = await asyncio.to_thread(outline, grammar, self._vocabulary)
+            entry = self._outlines[grammar] = outlined, size
+        return entry[0]
 
     async def _stream(self, follower: Follower) -> TokenStream:
         first = follower.generation
@@ -61,14 +87,14 @@ class RemoteLanguageModel(RemoteModel):
         way = route(opening, first.cache_scope, first.sampling.seed)
 
         def call(link: Link, card: Card) -> TokenStream:
-            engine = self._adapter(link, card)
-            return engine.generate(follower.rest(engine.context_length))
+            rest = follower.rest(card.context_length)
+            return self._adapter(link, card).generate(rest, follower.pauses)
 
-        if chunk := follower.determined():
+        if chunk := follower.start():
             yield chunk
             return
         while True:
-            resumes = bool(first.replied or follower.tokens)
+            resumes = bool(first.replied) or follower.has_read
             async with aclosing(self.pool.stream(call, way, resumes=resumes)) as chunks:
                 async for given in chunks:
                     chunk = follower.read(given)

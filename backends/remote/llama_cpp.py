@@ -10,7 +10,9 @@ from transformers import PreTrainedConfig
 from backends.base import Chunk, Generation, Grammar, Sampling, Token, TokenStream
 from backends.remote.adapter import (
     Adapter,
+    BatchLimits,
     NextTokens,
+    Position,
     best,
     by_index,
     cut_short,
@@ -18,6 +20,7 @@ from backends.remote.adapter import (
     seed_of,
 )
 from backends.remote.gbnf import to_gbnf
+from backends.remote.skipping import Skipping
 from backends.vocabulary import Vocabulary
 from schemas.errors import InvalidRequestError, SetupError
 
@@ -32,12 +35,12 @@ _FINAL_FIELDS = ["stop", "stop_type", "tokens_evaluated", "timings", "completion
 class LlamaCpp(Adapter):
     title = "llama.cpp"
     # Each slot has a cache of its own, so a second one would compute the prompt again.
-    scores_at_once = 1
+    batch_limits = BatchLimits(positions=1, at_once=1)
 
     @property
-    def context_length(self) -> int | None:
-        length: int | None = self._meta.get("n_ctx")
-        return length
+    def skipping(self) -> Skipping:
+        # A cancelled call would still hold its slot, and with it the cache, when the next came.
+        return Skipping(pauses=not self.has_tenants)
 
     @property
     def _meta(self) -> Mapping[str, Any]:
@@ -76,7 +79,7 @@ class LlamaCpp(Adapter):
             raise SetupError(f"its model has only {size} tokens")
         return str((await self.link.json("/detokenize", {"tokens": tokens}))["content"])
 
-    async def generate(self, generation: Generation) -> TokenStream:
+    async def generate(self, generation: Generation, pauses: Collection[str]) -> TokenStream:
         asked = generation
         if generation.min_tokens:  # It has no such field, so those tokens are a call of their own.
             bans = generation.banned_tokens | generation.stop_tokens
@@ -84,21 +87,22 @@ class LlamaCpp(Adapter):
             most = min(generation.max_tokens, generation.min_tokens + _LONGEST_CHARACTER)
             asked = replace(generation, max_tokens=most, banned_tokens=bans)
         body = self._body(asked) | {"stream": True, "timings_per_token": True}
+        if pauses:
+            body["stop"] = sorted(pauses)
         context, count, last = list(generation.prompt), 0, None
         async with aclosing(self.link.events("/completion", body)) as arrivals:
             async for events in arrivals:
                 tokens: list[Token] = []
                 for event in events:
-                    require_whole_prompt(generation.prompt, event["tokens_evaluated"])
+                    require_whole_prompt(len(generation.prompt), event["tokens_evaluated"])
                     cached = event["timings"]["cache_n"]
                     if event["stop"]:
                         is_cut = event["stop_type"] == "limit"
                         is_over = is_cut and asked.max_tokens == generation.max_tokens
                         last = Chunk(tokens, cached, "length" if is_over else "stop")
                         break
-                    for token in _unsent(
-                        event, event["tokens_predicted"] - count - 1, self.vocabulary
-                    ):
+                    missed = event["tokens_predicted"] - count - 1
+                    for token in _unsent(event, missed, self.vocabulary, pauses):
                         tokens.append(await self._describe(context, token, generation.alternatives))
                         context.append(token)
                     tokens.append(_token(event, generation.alternatives))
@@ -113,11 +117,9 @@ class LlamaCpp(Adapter):
             raise cut_short()
         yield last
 
-    async def next_tokens(
-        self, prompt: Sequence[int], wanted: Collection[int], scope: str
-    ) -> NextTokens:
-        self.check(Generation(prompt, 1, cache_scope=scope))
-        return await self._next_tokens(prompt, wanted)
+    async def next_tokens(self, positions: Sequence[Position], scope: str) -> list[NextTokens]:
+        self.check(Generation([], 1, cache_scope=scope))
+        return [await self._next_tokens(each.prompt, each.wanted) for each in positions]
 
     async def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
         reply = await self.link.json("/v1/rerank", {"query": query, "documents": documents})
@@ -153,7 +155,7 @@ class LlamaCpp(Adapter):
         sampling = Sampling(temperature=0, logit_bias={token: _FORCING_BIAS})
         body = self._body(Generation(prompt, 1, sampling, alternatives=listed))
         reply = await self.link.json("/completion", body)
-        require_whole_prompt(prompt, reply["tokens_evaluated"])
+        require_whole_prompt(len(prompt), reply["tokens_evaluated"])
         return reply
 
     def _body(self, generation: Generation) -> dict[str, Any]:
@@ -199,11 +201,16 @@ def _token(event: Mapping[str, Any], alternatives: int | None) -> Token:
     return Token(token, entry["logprob"], top[:alternatives])
 
 
-def _unsent(event: Mapping[str, Any], count: int, vocabulary: Vocabulary) -> list[int]:
+def _unsent(
+    event: Mapping[str, Any], count: int, vocabulary: Vocabulary, pauses: Collection[str]
+) -> list[int]:
     """A token that ends in mid-character gets no event. Its text comes with the next token."""
     if not count:
         return []
-    text = event["content"].encode().removesuffix(vocabulary.spellings[event["tokens"][0]])
+    last = vocabulary.spellings[event["tokens"][0]]
+    for pause in pauses:  # The text is cut there.
+        last = last.partition(pause.encode())[0]
+    text = event["content"].encode().removesuffix(last)
     # By end in the text, the ways there: one for each number of tokens.
     ways: list[dict[int, list[int]]] = [{0: []}]
     ids = vocabulary.ids

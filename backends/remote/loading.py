@@ -1,6 +1,7 @@
 """From a checkpoint's small files to a backend on a pool of engines."""
 
 import asyncio
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from backends.sandbox import Sandbox
 from backends.vocabulary import Vocabulary
 from schemas.config import ModelSettings
 from schemas.errors import InvalidRequestError, SetupError
+
+logger = logging.getLogger(__name__)
 
 _SAMPLED_TOKENS = 128
 
@@ -47,8 +50,11 @@ def _meet(pool: Pool) -> None:
 
 
 class RemoteLoader:
-    def __init__(self, pool: Pool, max_model_len: int | None, sandbox: Sandbox) -> None:
+    def __init__(
+        self, pool: Pool, max_model_len: int | None, sandbox: Sandbox, *, jumps_forward: bool = True
+    ) -> None:
         self._pool = pool
+        self._jumps_forward = jumps_forward
         self._limit = max_model_len
         self._sandbox = sandbox
 
@@ -58,8 +64,17 @@ class RemoteLoader:
         added = sorted(token for token in tokenizer.added_tokens_decoder if token < len(vocabulary))
         markers = sorted({*vocabulary.stop_tokens, *added[:_SAMPLED_TOKENS]})
         expect_model(self._pool, checkpoint, tokenizer, markers)
+        if self._pool.kind == "sglang":
+            _warn_of_unknown_ends(checkpoint, vocabulary)
         length = checkpoint.context_length
-        return RemoteLanguageModel(self._pool, length, self._limit, vocabulary, self._sandbox)
+        return RemoteLanguageModel(
+            self._pool,
+            length,
+            self._limit,
+            vocabulary,
+            self._sandbox,
+            jumps_forward=self._jumps_forward,
+        )
 
     def cross_encoder(
         self, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase
@@ -70,6 +85,22 @@ class RemoteLoader:
         longest = checkpoint.context_length
         length = min(longest, self._limit or checkpoint.stated_length or longest)
         return RemoteClassifier(self._pool, length, tokenizer)
+
+
+def _warn_of_unknown_ends(checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+    """SGLang ends a grammar only on the tokens that the checkpoint's two configs name."""
+    known: set[int] = set()
+    for config in (checkpoint.config.get_text_config(), checkpoint.generation_config()):
+        stated = getattr(config, "eos_token_id", None)
+        known.update(stated if isinstance(stated, list) else [stated] if stated is not None else [])
+    if known and (unknown := sorted(vocabulary.stop_tokens - known)):
+        logger.warning(
+            "SGLang won't let %s end a constrained reply with %s, so one with an open end may run "
+            "on. Add %s to eos_token_id in its generation_config.json.",
+            checkpoint.source,
+            vocabulary.decode(unknown),
+            unknown,
+        )
 
 
 def expect_model(

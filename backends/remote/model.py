@@ -38,8 +38,7 @@ class RemoteModel:
     @property
     def context_length(self) -> int:
         if self.pool.kind in _ADAPTERS:
-            lengths = filter(None, (each.context_length for each in self.adapters))
-            self._length = min(lengths, default=self._length)
+            self._length = self.pool.context_length or self._length
         return min(self._length, self._limit or self._length)
 
     def replicas_up(self) -> list[bool]:

@@ -65,8 +65,8 @@ class Pool:
 
     @property
     def context_length(self) -> int | None:
-        """As far as the upstream's list of models tells."""
-        return min(filter(None, (c.entry.get("max_model_len") for c in self.cards)), default=None)
+        """The shortest context of the replicas that are up, as far as they tell."""
+        return min(filter(None, (card.context_length for card in self.cards)), default=None)
 
     @property
     def cards(self) -> list[Card]:

@@ -10,28 +10,30 @@ from backends.base import Chunk, Generation, Sampling, Token, TokenStream
 from backends.remote.adapter import (
     FORGETS_COUNTS,
     Adapter,
+    BatchLimits,
     NextTokens,
+    Position,
     by_index,
     cut_short,
     finish_reason,
     require_whole_prompt,
     seed_of,
 )
+from backends.remote.skipping import Skipping
 from schemas.errors import SetupError
 
-# It takes prompts only up to this many tokens short of the model's context.
-_RESERVED_TOKENS = 6
 _MAX_REPETITION_PENALTY = 2
 _BAN = -1e9
 
 
 class Sglang(Adapter):
     title = "SGLang"
+    batch_limits = BatchLimits(positions=128)
 
     @property
-    def context_length(self) -> int | None:
-        stated = super().context_length
-        return stated and stated - _RESERVED_TOKENS
+    def skipping(self) -> Skipping:
+        # As on vLLM, a new call may have a grammar to compile.
+        return Skipping(cancels_for=12)
 
     def check(self, generation: Generation) -> None:
         sampling = generation.sampling
@@ -61,7 +63,7 @@ class Sglang(Adapter):
         body = {"model": self.card.model, "tokens": tokens, "skip_special_tokens": False}
         return str((await self.link.json("/v1/detokenize", body))["text"])
 
-    async def generate(self, generation: Generation) -> TokenStream:
+    async def generate(self, generation: Generation, pauses: Collection[str]) -> TokenStream:
         count = 0
         body = _body(generation) | {"stream": True}
         last = None
@@ -71,7 +73,7 @@ class Sglang(Adapter):
                 for event in events:
                     info = event["meta_info"]
                     reason = self._finish_reason(info["finish_reason"])
-                    require_whole_prompt(generation.prompt, info["prompt_tokens"])
+                    require_whole_prompt(len(generation.prompt), info["prompt_tokens"])
                     # A flag decides whether an event has all tokens so far, or only new ones.
                     if new := info["completion_tokens"] - count:
                         tokens += _last_tokens(event, new, generation.alternatives)
@@ -84,15 +86,20 @@ class Sglang(Adapter):
             raise cut_short()
         yield last
 
-    async def next_tokens(
-        self, prompt: Sequence[int], wanted: Collection[int], scope: str
-    ) -> NextTokens:
-        asking = Generation(prompt, 1, Sampling(temperature=0), alternatives=0, cache_scope=scope)
-        body = _body(asking) | {"token_ids_logprob": list(wanted)}
-        info = (await self.link.json("/generate", body))["meta_info"]
-        finish_reason(self._finish_reason(info["finish_reason"]))
-        require_whole_prompt(prompt, info["prompt_tokens"])
-        return NextTokens(dict(_pairs(info["output_token_ids_logprobs"][0])), info["cached_tokens"])
+    async def next_tokens(self, positions: Sequence[Position], scope: str) -> list[NextTokens]:
+        asking = Generation([], 1, Sampling(temperature=0), alternatives=0, cache_scope=scope)
+        body = _body(asking) | {
+            "input_ids": [position.prompt for position in positions],
+            "token_ids_logprob": [position.wanted for position in positions],
+        }
+        results = []
+        for position, reply in zip(positions, await self.link.json("/generate", body), strict=True):
+            info = reply["meta_info"]
+            finish_reason(self._finish_reason(info["finish_reason"]))
+            require_whole_prompt(len(position), info["prompt_tokens"])
+            logprobs = dict(_pairs(info["output_token_ids_logprobs"][0]))
+            results.append(NextTokens(logprobs, info["cached_tokens"]))
+        return results
 
     async def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
         body = {"query": query, "documents": documents, "return_documents": False}

@@ -9,7 +9,9 @@ from backends.base import Chunk, Generation, Sampling, Token, TokenStream
 from backends.remote.adapter import (
     FORGETS_COUNTS,
     Adapter,
+    BatchLimits,
     NextTokens,
+    Position,
     best,
     by_index,
     cut_short,
@@ -17,7 +19,9 @@ from backends.remote.adapter import (
     require_whole_prompt,
     seed_of,
 )
+from backends.remote.skipping import Skipping
 from backends.tickets import current_ticket
+from backends.vocabulary import shared_length
 from schemas.errors import InvalidRequestError
 
 # vLLM's own limits.
@@ -29,6 +33,14 @@ _MAX_TEMPERATURE = 2
 
 class Vllm(Adapter):
     title = "vLLM"
+    # Every position of a request reports every wanted token, so the reply grows as their product.
+    batch_limits = BatchLimits(positions=32, wanted=_MAX_SCORED)
+
+    @property
+    def skipping(self) -> Skipping:
+        # It finds stop strings outside its core, so a pause would be no better than a cancel.
+        # A new call computes the last cache block again, and may have a grammar to compile.
+        return Skipping(cancels_for=12)
 
     def check(self, generation: Generation) -> None:
         if generation.sampling.temperature > _MAX_TEMPERATURE:
@@ -44,7 +56,7 @@ class Vllm(Adapter):
         reply = await self.link.json("/detokenize", {"model": self.card.model, "tokens": tokens})
         return str(reply["prompt"])
 
-    async def generate(self, generation: Generation) -> TokenStream:
+    async def generate(self, generation: Generation, pauses: Collection[str]) -> TokenStream:
         try:
             async with aclosing(self._generate(generation)) as chunks:
                 async for chunk in chunks:
@@ -69,7 +81,7 @@ class Vllm(Adapter):
                         tokens += _tokens(choice, generation.alternatives)
                         reason = finish_reason(choice.get("finish_reason"))
                     if usage := event.get("usage"):
-                        cached = _cached_tokens(generation.prompt, usage)
+                        cached = _cached_tokens(len(generation.prompt), usage)
                 # The last tokens wait for the usage, which also leaves the connection reusable.
                 if tokens and not reason:
                     yield Chunk(tokens, cached)
@@ -78,18 +90,20 @@ class Vllm(Adapter):
             raise cut_short()
         yield Chunk(tokens, cached, reason)
 
-    async def next_tokens(
-        self, prompt: Sequence[int], wanted: Collection[int], scope: str
-    ) -> NextTokens:
-        body = self._body(Generation(prompt, 1, Sampling(temperature=0), cache_scope=scope))
-        logprobs: dict[int, float] = {}
-        cached, ids = [], list(wanted)
-        for start in range(0, len(ids), _MAX_SCORED):
-            scored = {"logprobs": 1, "logprob_token_ids": ids[start : start + _MAX_SCORED]}
-            reply = await self.link.json("/v1/completions", body | scored)
-            logprobs |= _by_id(reply["choices"][0]["logprobs"]["top_logprobs"][0])
-            cached.append(_cached_tokens(prompt, reply["usage"]))
-        return NextTokens(logprobs, cached[0])
+    async def next_tokens(self, positions: Sequence[Position], scope: str) -> list[NextTokens]:
+        prompts = [position.prompt for position in positions]
+        wanted = sorted({token for position in positions for token in position.wanted})
+        body = self._body(Generation([], 1, Sampling(temperature=0), cache_scope=scope))
+        body |= {"prompt": prompts, "logprobs": 1, "logprob_token_ids": wanted}
+        # With this set, each choice would repeat its prompt.
+        reply = await self.link.json("/v1/completions", body | {"return_token_ids": False})
+        tops = {each["index"]: each["logprobs"]["top_logprobs"][0] for each in reply["choices"]}
+        # It counts the last prompt's cached tokens only. The others found what they share of those.
+        cached = prompts[-1][: _cached_tokens(sum(map(len, prompts)), reply["usage"])]
+        return [
+            NextTokens(_by_id(tops[at]), shared_length([prompt, cached]))
+            for at, prompt in enumerate(prompts)
+        ]
 
     async def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
         body = {"model": self.card.model, "query": query, "documents": documents}
@@ -141,6 +155,6 @@ def _by_id(top: Mapping[str, float]) -> dict[int, float]:
     return {int(name.removeprefix("token_id:")): logprob for name, logprob in top.items()}
 
 
-def _cached_tokens(prompt: Sequence[int], usage: Mapping[str, Any]) -> int:
-    require_whole_prompt(prompt, usage["prompt_tokens"])
+def _cached_tokens(length: int, usage: Mapping[str, Any]) -> int:
+    require_whole_prompt(length, usage["prompt_tokens"])
     return (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0

@@ -134,6 +134,39 @@ def test_a_schema_a_regex_and_a_grammar(chat):
     assert re.fullmatch(r"[1-3^]{2}|#", complete(chat, guided_grammar=grammar)["text"])
 
 
+def filled(server):
+    fields = {
+        "city": {"enum": ["Paris", "Rome"]},
+        "the name of the country in which that city has lain for a good many centuries": {
+            "type": "string",
+            "maxLength": 12,
+        },
+        "is_capital": {"type": "boolean"},
+    }
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    prompt = "Paris is the capital of France. As JSON: "
+    return complete(server, prompt=prompt, guided_json=schema, max_tokens=80)
+
+
+def jumped_tokens(server):
+    counts = re.findall(r"(?m)^\w*jumped_tokens_total\S* (\S+)", server.http.get("/metrics").text)
+    return sum(map(float, counts))
+
+
+def test_forced_text_in_the_middle_is_skipped_and_the_reply_is_the_same(chat, expected):
+    theirs, before = expected(filled), jumped_tokens(chat)
+    ours = filled(chat)
+    for field in ("text", "finish_reason", "prompt_tokens", "completion_tokens"):
+        assert ours[field] == theirs[field]
+    assert jumped_tokens(chat) - before >= 18
+
+
+def test_a_reply_goes_on_after_a_comma_that_follows_a_split_character(chat):
+    grammar = 'root ::= [ab] ("🦩," | "𠮷,") [cd] ", and then " ("x" | "y")'
+    reply = complete(chat, guided_grammar=grammar, max_tokens=30)
+    assert re.fullmatch("[ab][🦩𠮷],[cd], and then [xy]", reply["text"])
+
+
 def test_a_grammar_that_an_engine_cant_read_is_refused(chat):
     ask = {"guided_grammar": 'root ::= root "a" | "b"', "max_tokens": 3}
     if not is_refused(chat, ["llama.cpp"], "guided_grammar", prompt=STORY, **ask):

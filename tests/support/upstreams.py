@@ -11,6 +11,9 @@ from backends.base import Branch, Generation, Grammar, Pair, Sampling
 from gateway.loading.models import load_models
 from schemas.config import ServerOptions, Settings
 from tests.support.servers import serving
+from tests.support.sglang_types import checked
+
+CONTEXT_LENGTH = 512
 
 
 class Upstream:
@@ -86,7 +89,9 @@ class Upstream:
         return {"/v1/models": self._models, "/health": _nothing}
 
     async def _models(self, _):
-        return {"data": [{"id": self.name, "owned_by": self.owner, "max_model_len": 512}]}
+        return {
+            "data": [{"id": self.name, "owned_by": self.owner, "max_model_len": CONTEXT_LENGTH}]
+        }
 
 
 async def _nothing(_):
@@ -127,7 +132,8 @@ class _Engine(Upstream):
     async def _next_logprobs(self, prompt, tokens, scope):
         branch = Branch(prompt, [[token] for token in tokens])
         (scores,) = await self.backend.score([branch], scope or "")
-        return {token: each for token, (each,) in zip(tokens, scores.logprobs, strict=True)}
+        logprobs = {token: each for token, (each,) in zip(tokens, scores.logprobs, strict=True)}
+        return logprobs, scores.cached_tokens
 
     async def _margins(self, body):
         encoded = (self.tokenizer(body["query"], text) for text in body["documents"])
@@ -177,11 +183,14 @@ class MockVllm(_Engine):
         yield {"choices": [], "usage": usage}
 
     async def _score(self, body):
-        tokens = body["logprob_token_ids"]
+        tokens, prompts, choices = body["logprob_token_ids"], body["prompt"], []
         assert len(tokens) <= 128
-        top = _named(await self._next_logprobs(body["prompt"], tokens, body["cache_salt"]))
-        usage = {"prompt_tokens": len(body["prompt"]), "prompt_tokens_details": None}
-        return {"choices": [{"logprobs": {"top_logprobs": [top]}}], "usage": usage}
+        for at, prompt in enumerate(prompts):
+            top, cached = await self._next_logprobs(prompt, tokens, body["cache_salt"])
+            choices.append({"index": at, "logprobs": {"top_logprobs": [_named(top)]}})
+        details = {"cached_tokens": cached}
+        usage = {"prompt_tokens": sum(map(len, prompts)), "prompt_tokens_details": details}
+        return {"choices": choices, "usage": usage}
 
     async def _rerank(self, body):
         assert body["use_activation"] is False
@@ -196,14 +205,34 @@ def _named(logprobs):
 class MockSglang(_Engine):
     owner = "sglang"
     is_incremental = False
+    pool_tokens = 4096
+    """The size of its KV pool."""
 
     def routes(self):
-        return super().routes() | {
+        routes = super().routes() | {
             "/ready": _nothing,
+            "/server_info": self._server_info,
             "/v1/detokenize": self._detokenize,
-            "/generate": lambda body: (self._write if "stream" in body else self._score)(body),
+            "/generate": self._generate,
             "/v1/rerank": self._rerank,
         }
+        return {path: checked(path, route) for path, route in routes.items()}
+
+    @property
+    def _longest_request(self):
+        return min(CONTEXT_LENGTH, self.pool_tokens)
+
+    async def _server_info(self, _):
+        longest_prompt = self._longest_request - 6
+        return {"max_total_num_tokens": self.pool_tokens, "max_req_input_len": longest_prompt}
+
+    def _generate(self, body):
+        prompts = [body["input_ids"]] if "stream" in body else body["input_ids"]
+        length, more = max(map(len, prompts)), body["sampling_params"]["max_new_tokens"]
+        if length > self._longest_request - 6 or length + more > self._longest_request:
+            message = f"This model's maximum context length is {self._longest_request} tokens"
+            raise web.HTTPBadRequest(text=json.dumps({"error": {"message": message}}))
+        return (self._write if "stream" in body else self._score)(body)
 
     async def _detokenize(self, body):
         skips = body.get("skip_special_tokens", True)
@@ -241,11 +270,13 @@ class MockSglang(_Engine):
 
     async def _score(self, body):
         assert body["return_logprob"]
-        prompt = body["input_ids"]
-        top = await self._next_logprobs(prompt, body["token_ids_logprob"], body["cache_salt"])
-        info = {"finish_reason": {"type": "length"}, "prompt_tokens": len(prompt)}
-        scores = {"cached_tokens": 0, "output_token_ids_logprobs": [_triples(top.items())]}
-        return {"meta_info": info | scores}
+        replies = []
+        for prompt, tokens in zip(body["input_ids"], body["token_ids_logprob"], strict=True):
+            top, cached = await self._next_logprobs(prompt, tokens, body["cache_salt"])
+            info = {"finish_reason": {"type": "length"}, "prompt_tokens": len(prompt)}
+            scores = {"cached_tokens": cached, "output_token_ids_logprobs": [_triples(top.items())]}
+            replies.append({"meta_info": info | scores})
+        return replies
 
     async def _rerank(self, body):
         return [{"index": at, "score": margin} for at, margin in await self._margins(body)]

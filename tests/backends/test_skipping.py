@@ -1,0 +1,135 @@
+"""Which calls an engine gets for a reply with forced text."""
+
+import pytest
+import xgrammar.testing
+
+from backends.base import Chunk, Generation, Grammar, Sampling, Token
+from backends.grammar_compiler import GrammarCompiler
+from backends.remote.follower import Follower
+from backends.remote.skipping import Skipper, Skipping, can_skip, outline
+from gateway.constraints.compiler import choice_ebnf
+from schemas.errors import UpstreamError
+from tests.support.models import END, byte_vocabulary
+
+PAUSES, CANCELS = Skipping(pauses=True), Skipping(cancels_for=6)
+FORM = 'root ::= "a=" [0-9é]+ ", b=" [0-9]+ ", longer=" [0-9]+ "."'
+
+
+@pytest.fixture(scope="module")
+def follow(loader):
+    vocabulary = byte_vocabulary()
+    compiler = GrammarCompiler(vocabulary, loader.sandbox)
+
+    def start(ebnf, skipping, max_tokens=200):
+        grammar = Grammar(ebnf)
+        generation = Generation([1], max_tokens, stop_tokens=frozenset({END}), grammar=grammar)
+        skipper = Skipper(outline(grammar, vocabulary), skipping, vocabulary)
+        return Follower(generation, vocabulary, compiler.mask(grammar), skipper)
+
+    return start
+
+
+def chunk(tokens, reason=None, cached=0):
+    return Chunk(list(map(Token, tokens)), cached, reason)
+
+
+def begun(follower):
+    assert follower.start() is None
+    return follower.rest(None)
+
+
+def accepts(generation, text):
+    return xgrammar.testing._is_grammar_accept_string(generation.grammar.ebnf, text)
+
+
+def test_a_forced_opening_goes_into_the_prompt_and_comes_with_the_first_chunk(follow):
+    asked = begun(follower := follow(FORM, Skipping()))
+    assert (asked.prompt, asked.max_tokens, asked.replied) == ([1, *b"a="], 198, 2)
+    assert accepts(asked, "1, b=2, longer=3.")
+    assert not accepts(asked, "a=1, b=2, longer=3.")
+    assert follower.read(chunk(b"1", cached=3)) == chunk(b"a=1", cached=1)
+
+
+def test_only_a_long_forced_text_is_worth_cancelling_a_call(follow):
+    begun(follower := follow(FORM, CANCELS))
+    assert not follower.pauses
+    follower.read(chunk(b"1, b=2"))
+    assert not follower.needs_new_call
+    assert follower.read(chunk(b", l")) == chunk(b", longer=")
+    assert follower.needs_new_call
+    asked = follower.rest(None)
+    assert bytes(asked.prompt[1:]) == b"a=1, b=2, longer="
+    assert accepts(asked, "3.")
+    assert follower.read(chunk(b"3.", cached=9)) == chunk(b"3.", "stop")
+
+
+def test_an_engine_that_can_pause_does_so_where_forced_text_starts(follow):
+    begun(follower := follow(FORM, PAUSES))
+    assert follower.pauses == {","}
+    assert follower.read(chunk("é,".encode(), "stop")) == chunk("a=é, b=".encode())
+    assert accepts(follower.rest(None), "2, longer=3.")
+    with pytest.raises(UpstreamError, match="stopped before"):
+        follower.read(chunk(b"2", "stop"))
+
+
+def test_pauses_that_skip_nothing_are_given_up(follow):
+    follower = follow('root ::= [a,]* "." ", the end" [ab]', PAUSES)
+    begun(follower)
+    calls = 0
+    while follower.pauses:
+        assert follower.read(chunk(b"a,", "stop")) == chunk(b"a,")
+        assert accepts(follower.rest(None), "a., the endb")
+        assert (calls := calls + 1) <= 3
+
+
+def test_a_grammar_that_is_costly_to_follow_is_handed_back_to_the_engine(follow):
+    follower = follow('root ::= x ", the end" [ab]\nx ::= "a" x "b" | "a" x "c" | ""', PAUSES)
+    begun(follower)
+    while not follower.needs_new_call:
+        follower.read(chunk(b"a"))
+    depth = len(follower.tokens)
+    assert accepts(follower.rest(None), "b" * depth + ", the enda")
+    assert not follower.pauses
+    assert follower.read(chunk(b"b" * depth + b", the enda")).finish_reason == "stop"
+
+
+@pytest.mark.parametrize(("room", "text"), [(1, b"a"), (2, b"a=")])
+def test_a_forced_opening_keeps_to_max_tokens(follow, room, text):
+    assert follow(FORM, PAUSES, room).start() == chunk(text, "length")
+
+
+def test_forced_text_in_the_middle_keeps_to_max_tokens(follow):
+    begun(follower := follow(FORM, PAUSES, 6))
+    assert follower.read(chunk(b"1,", "stop")) == chunk(b"a=1, b", "length")
+
+
+def test_a_choice_asks_only_for_the_tokens_that_should_settle_it(follow):
+    options = choice_ebnf(["yes please", "not at all", "x", "yz"])
+    assert begun(follow(options, Skipping())).max_tokens == 200
+    assert begun(follow(choice_ebnf(["é", "è"]), CANCELS)).max_tokens == 200
+    assert begun(follower := follow(options, CANCELS)).max_tokens == 2
+    assert follower.read(chunk(b"ye", "length")).finish_reason == "stop"
+
+
+def test_a_choice_goes_on_if_the_model_spells_it_in_more_tokens(follow):
+    follower = follow(choice_ebnf(["yesa", "yesb", "x"]), CANCELS)
+    assert begun(follower).max_tokens == 2
+    assert follower.read(chunk(b"ye", "length")) == chunk(b"yes")
+    asked = follower.rest(None)
+    assert accepts(asked, "b")
+    assert follower.read(chunk(b"b")) == chunk(b"b", "stop")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"alternatives": 0},
+        {"min_tokens": 1},
+        {"sampling": Sampling(presence_penalty=1)},
+        {"sampling": Sampling(frequency_penalty=1)},
+        {"sampling": Sampling(repetition_penalty=1.1)},
+    ],
+)
+def test_nothing_is_skipped_where_a_new_call_would_lose_something(fields):
+    assert can_skip(Generation([1], 5))
+    assert not can_skip(Generation([1], 5, **fields))
