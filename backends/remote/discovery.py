@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ class Card:
     """The model's, in the upstream's list."""
     context_length: int | None = None
     """The most tokens that a prompt and its reply may have together, if the upstream tells."""
+    slots: int = 0
+    """How many replies a llama.cpp runs at once, each with a cache of its own. 0 is unknown."""
 
 
 async def discover(link: Link, settings: ModelSettings) -> Card:
@@ -43,7 +45,8 @@ async def discover(link: Link, settings: ModelSettings) -> Card:
                 raise
             return Card(forced, settings.upstream_model or settings.model, path)
         kind = forced or _KINDS.get(entry.get("owned_by"), "openai")
-        return Card(kind, entry["id"], path, entry, await _context_length(link, kind, entry))
+        card = Card(kind, entry["id"], path, entry, entry.get("max_model_len"))
+        return await _with_limits(card, link)
     if forced == "openai":
         return Card(forced, settings.upstream_model or settings.model)
     raise SetupError(
@@ -51,19 +54,27 @@ async def discover(link: Link, settings: ModelSettings) -> Card:
     )
 
 
-async def _context_length(link: Link, kind: EngineKind, entry: Mapping[str, Any]) -> int | None:
-    stated: int | None = entry.get("max_model_len")
-    if kind == "llama.cpp":
-        stated = (entry.get("meta") or {}).get("n_ctx")
-    return await _sglang_limit(link, stated) if kind == "sglang" else stated
+async def _with_limits(card: Card, link: Link) -> Card:
+    """The card, with what an engine tells only in its own way."""
+    if card.kind == "sglang":
+        info = await _optional(link, "/server_info")
+        return replace(card, context_length=_sglang_limit(card.context_length, info))
+    if card.kind == "llama.cpp":
+        length = (card.entry.get("meta") or {}).get("n_ctx")
+        slots = (await _optional(link, "/props")).get("total_slots") or 0
+        return replace(card, context_length=length, slots=slots)
+    return card
 
 
-async def _sglang_limit(link: Link, stated: int | None) -> int | None:
-    """SGLang's longest prompt, which its KV pool may make shorter than the model's context."""
+async def _optional(link: Link, path: str) -> Mapping[str, Any]:
     try:
-        info = await link.json("/server_info") or {}
+        return await link.json(path) or {}
     except (MissingRouteError, KeyRefusedError):  # A proxy may keep the route from us.
-        info = {}
+        return {}
+
+
+def _sglang_limit(stated: int | None, info: Mapping[str, Any]) -> int | None:
+    """SGLang's longest prompt, which its KV pool may make shorter than the model's context."""
     if longest := info.get("max_req_input_len"):
         return int(longest)
     # The schema of its Rust front end has only the pool's size.

@@ -35,14 +35,15 @@ class Follower:
         self._call_end: int | None = None
         """Where a token limit of our own cuts the call."""
         self._is_first_call = True
+        self._has_lost_cache = False
         self._cached_tokens = 0
 
     def start(self) -> Chunk | None:
         """The whole reply, if it needs no engine. Otherwise any forced opening is skipped."""
         return self._ending([]) or self._skip([])
 
-    def rest(self, context_length: int | None) -> Generation:
-        """What to ask an engine for."""
+    def rest(self, context_length: int | None, *, has_own_slot: bool = False) -> Generation:
+        """What to ask an engine for. `has_own_slot` says that no other reply waits for its cache."""
         whole, done, vocabulary = self.generation, len(self.tokens), self._vocabulary
         self.needs_new_call, self._call_start = False, done
         self._is_first_call = not self.has_read
@@ -51,7 +52,10 @@ class Follower:
         if context_length and (max_tokens := min(max_tokens, context_length - len(prompt))) < 1:
             raise ContextLengthError(f"the prompt has {len(prompt)}", context_length, param=None)
         if skipper := self._skipper:
-            grammar, self.pauses = skipper.grammar() if done else grammar, skipper.pauses()
+            grammar = skipper.grammar() if done else grammar
+            # Pauses come and go with the load, and each one changes the draws after it.
+            may_pause = has_own_slot and not whole.sampling.is_repeatable
+            self.pauses = skipper.pauses(keeps_cache=may_pause and not self._has_lost_cache)
             self._call_end = None
             if (horizon := skipper.horizon(done)) and horizon < max_tokens:
                 max_tokens, self._call_end = horizon, done + horizon
@@ -74,6 +78,8 @@ class Follower:
         self.has_read = True
         if self._is_first_call:
             self._cached_tokens = min(chunk.cached_tokens, len(self.generation.prompt))
+        elif chunk.cached_tokens < len(self.generation.prompt):
+            self._has_lost_cache = True
         for token in chunk.tokens:
             if end := self._take(token, kept):
                 return end

@@ -2,8 +2,8 @@
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 
 from cachetools import LRUCache
@@ -41,6 +41,7 @@ class RemoteLanguageModel(RemoteModel):
         self._vocabulary = vocabulary
         self._sandbox = sandbox
         self._jumps_forward = jumps_forward
+        self._running = 0
         self._grammars = GrammarCompiler(vocabulary, sandbox)
         self._checked: LRUCache[bytes, None] = LRUCache(_CHECKED_GRAMMARS)
         self._outlines: LRUCache[Grammar, tuple[Outline | None, int]] = LRUCache(
@@ -87,23 +88,25 @@ class RemoteLanguageModel(RemoteModel):
         way = route(opening, first.cache_scope, first.sampling.seed)
 
         def call(link: Link, card: Card) -> TokenStream:
-            rest = follower.rest(card.context_length)
+            has_own_slot = self._running <= sum(each.slots for each in self.pool.cards)
+            rest = follower.rest(card.context_length, has_own_slot=has_own_slot)
             return self._adapter(link, card).generate(rest, follower.pauses)
 
         if chunk := follower.start():
             yield chunk
             return
-        while True:
-            resumes = bool(first.replied) or follower.has_read
-            async with aclosing(self.pool.stream(call, way, resumes=resumes)) as chunks:
-                async for given in chunks:
-                    chunk = follower.read(given)
-                    if chunk.tokens or chunk.finish_reason:
-                        yield chunk
-                    if chunk.finish_reason:
-                        return
-                    if follower.needs_new_call:
-                        break
+        with self._counted():
+            while True:
+                resumes = bool(first.replied) or follower.has_read
+                async with aclosing(self.pool.stream(call, way, resumes=resumes)) as chunks:
+                    async for given in chunks:
+                        chunk = follower.read(given)
+                        if chunk.tokens or chunk.finish_reason:
+                            yield chunk
+                        if chunk.finish_reason:
+                            return
+                        if follower.needs_new_call:
+                            break
 
     async def score(self, branches: Sequence[Branch], cache_scope: str = "") -> list[BranchScores]:
         if not branches:
@@ -113,7 +116,17 @@ class RemoteLanguageModel(RemoteModel):
         async def ask(link: Link, card: Card) -> list[BranchScores]:
             return await score_branches(self._adapter(link, card), branches, salt)
 
-        return await self.pool.call(ask, route(branches[0].context, salt))
+        with self._counted():
+            return await self.pool.call(ask, route(branches[0].context, salt))
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        """Counts work that needs a slot, which a reply does between its calls too."""
+        self._running += 1
+        try:
+            yield
+        finally:
+            self._running -= 1
 
     def _adapter(self, link: Link, card: Card) -> Adapter:
         return adapter(link, card, self._vocabulary, self.pool.has_tenants)

@@ -25,7 +25,10 @@ from backends.vocabulary import Vocabulary
 from schemas.errors import InvalidRequestError, SetupError
 
 # A list of the whole vocabulary is megabytes of JSON, so shorter ones are tried first.
-_LIST_LENGTHS = (256, 4096, 2**30)
+_LIST_LENGTHS = (256, 4096)
+_WHOLE_LIST = 2**30
+# That list takes about as long as this many requests for one token each.
+_MOST_FORCED = 16
 _FORCING_BIAS, _BAN_BIAS = 1e4, 1e9
 _LONGEST_CHARACTER = 4
 _UNLIKELY_TEXT = "~Q~"
@@ -137,18 +140,20 @@ class LlamaCpp(Adapter):
         """It reports the raw values of the likeliest tokens, and of one that a bias forces."""
         logprobs: dict[int, float] = {}
         cached = []
-        for listed in _LIST_LENGTHS:
-            if not (missing := [token for token in wanted if token not in logprobs]):
-                break
+        lengths = iter(_LIST_LENGTHS)
+        while missing := [token for token in wanted if token not in logprobs]:
             # It reports nothing, or fails, when it writes a part of a character.
-            spell = self.vocabulary.decode
-            forced = next((token for token in missing if "\ufffd" not in spell([token])), 0)
-            reply = await self._force(
-                prompt, forced, alternatives if missing == [forced] else listed
-            )
+            forcible = [each for each in missing if "\ufffd" not in self.vocabulary.decode([each])]
+            is_few = forcible == missing and len(missing) <= _MOST_FORCED
+            listed = next(lengths, alternatives if is_few else _WHOLE_LIST)
+            if is_few and len(missing) == 1:
+                listed = alternatives
+            reply = await self._force(prompt, forcible[0] if forcible else 0, listed)
             cached.append(reply["timings"]["cache_n"])
             (entry,) = reply["completion_probabilities"]
             logprobs |= {each["id"]: each["logprob"] for each in (entry, *entry["top_logprobs"])}
+            if listed == _WHOLE_LIST or (forcible and forcible[0] not in logprobs):
+                break  # Asking again would tell no more.
         return NextTokens(logprobs, cached[0])
 
     async def _force(self, prompt: Sequence[int], token: int, listed: int) -> Any:

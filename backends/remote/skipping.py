@@ -97,10 +97,7 @@ def can_skip(generation: Generation) -> bool:
 
 
 class Skipper:
-    """One reply's place in its grammar, and whether a new call would pay there.
-
-    It decides from the reply's tokens alone, so that a seed still repeats a reply.
-    """
+    """One reply's place in its grammar, and whether a new call would pay there."""
 
     def __init__(self, outline: Outline, skipping: Skipping, vocabulary: Vocabulary) -> None:
         self._outline = outline
@@ -159,11 +156,12 @@ class Skipper:
             pass
         raise InvalidRequestError("The grammar is too ambiguous to go on with in a new call.")
 
-    def pauses(self) -> frozenset[str]:
+    def pauses(self, *, keeps_cache: bool) -> frozenset[str]:
         """The stop strings of a call that starts now."""
-        pays = self._skipping.pauses and self._spare_pauses >= 0 and not self._is_retired
-        self._is_pausing = pays and bool(self._outline.pause_at)
-        return self._outline.pause_at if pays else frozenset()
+        pays = keeps_cache and self._spare_pauses >= 0 and not self._is_retired
+        pauses = self._outline.pause_at if pays and self._skipping.pauses else frozenset()
+        self._is_pausing = bool(pauses)
+        return pauses
 
     def horizon(self, written: int) -> int | None:
         """How many more tokens should settle a choice. An engine would run on for a step or two."""

@@ -20,9 +20,15 @@ def follow(loader):
     vocabulary = byte_vocabulary()
     compiler = GrammarCompiler(vocabulary, loader.sandbox)
 
-    def start(ebnf, skipping, max_tokens=200):
+    def start(ebnf, skipping, max_tokens=200, is_seeded=False):
         grammar = Grammar(ebnf)
-        generation = Generation([1], max_tokens, stop_tokens=frozenset({END}), grammar=grammar)
+        generation = Generation(
+            [1],
+            max_tokens,
+            Sampling(is_repeatable=is_seeded),
+            stop_tokens=frozenset({END}),
+            grammar=grammar,
+        )
         skipper = Skipper(outline(grammar, vocabulary), skipping, vocabulary)
         return Follower(generation, vocabulary, compiler.mask(grammar), skipper)
 
@@ -33,9 +39,13 @@ def chunk(tokens, reason=None, cached=0):
     return Chunk(list(map(Token, tokens)), cached, reason)
 
 
+def rest(follower):
+    return follower.rest(None, has_own_slot=True)
+
+
 def begun(follower):
     assert follower.start() is None
-    return follower.rest(None)
+    return rest(follower)
 
 
 def accepts(generation, text):
@@ -57,7 +67,7 @@ def test_only_a_long_forced_text_is_worth_cancelling_a_call(follow):
     assert not follower.needs_new_call
     assert follower.read(chunk(b", l")) == chunk(b", longer=")
     assert follower.needs_new_call
-    asked = follower.rest(None)
+    asked = rest(follower)
     assert bytes(asked.prompt[1:]) == b"a=1, b=2, longer="
     assert accepts(asked, "3.")
     assert follower.read(chunk(b"3.", cached=9)) == chunk(b"3.", "stop")
@@ -67,9 +77,22 @@ def test_an_engine_that_can_pause_does_so_where_forced_text_starts(follow):
     begun(follower := follow(FORM, PAUSES))
     assert follower.pauses == {","}
     assert follower.read(chunk("é,".encode(), "stop")) == chunk("a=é, b=".encode())
-    assert accepts(follower.rest(None), "2, longer=3.")
+    assert accepts(rest(follower), "2, longer=3.")
     with pytest.raises(UpstreamError, match="stopped before"):
         follower.read(chunk(b"2", "stop"))
+
+
+def test_a_reply_pauses_only_where_that_keeps_its_cache_and_its_seed(follow):
+    begun(seeded := follow(FORM, PAUSES, is_seeded=True))
+    crowded = follow(FORM, PAUSES)
+    crowded.rest(None, has_own_slot=False)
+    assert not seeded.pauses | crowded.pauses
+    for cached, pauses in ((1, {","}), (0, set())):
+        begun(follower := follow(FORM, PAUSES))
+        for _ in range(2):
+            follower.read(chunk(b"1,", "stop", cached))
+            rest(follower)
+        assert follower.pauses == pauses
 
 
 def test_pauses_that_skip_nothing_are_given_up(follow):
@@ -77,8 +100,8 @@ def test_pauses_that_skip_nothing_are_given_up(follow):
     begun(follower)
     calls = 0
     while follower.pauses:
-        assert follower.read(chunk(b"a,", "stop")) == chunk(b"a,")
-        assert accepts(follower.rest(None), "a., the endb")
+        assert follower.read(chunk(b"a,", "stop", cached=1)).tokens == chunk(b"a,").tokens
+        assert accepts(rest(follower), "a., the endb")
         assert (calls := calls + 1) <= 3
 
 
@@ -88,7 +111,7 @@ def test_a_grammar_that_is_costly_to_follow_is_handed_back_to_the_engine(follow)
     while not follower.needs_new_call:
         follower.read(chunk(b"a"))
     depth = len(follower.tokens)
-    assert accepts(follower.rest(None), "b" * depth + ", the enda")
+    assert accepts(rest(follower), "b" * depth + ", the enda")
     assert not follower.pauses
     assert follower.read(chunk(b"b" * depth + b", the enda")).finish_reason == "stop"
 
@@ -115,7 +138,7 @@ def test_a_choice_goes_on_if_the_model_spells_it_in_more_tokens(follow):
     follower = follow(choice_ebnf(["yesa", "yesb", "x"]), CANCELS)
     assert begun(follower).max_tokens == 2
     assert follower.read(chunk(b"ye", "length")) == chunk(b"yes")
-    asked = follower.rest(None)
+    asked = rest(follower)
     assert accepts(asked, "b")
     assert follower.read(chunk(b"b")) == chunk(b"b", "stop")
 

@@ -201,6 +201,16 @@ def scored(server):
     return [each["logprob"] for each in reply["choices"][0]["choice_logprobs"]]
 
 
+def rare(server):
+    options = ["Zulu", "quark", "Kyoto", "yam", "oxide", "Fiji"]
+    reply = complete(server, guided_choice=options, choice_logprobs=True)
+    return [each["logprob"] for each in reply["choice_logprobs"]]
+
+
+def test_options_that_are_in_no_list_of_likely_tokens_are_scored(chat, expected):
+    assert rare(chat) == pytest.approx(expected(rare), abs=3 * CLOSE)
+
+
 def test_choice_logprobs(chat, expected):
     assert scored(chat) == pytest.approx(expected(scored), abs=3 * CLOSE)
 
