@@ -77,9 +77,9 @@ def _sglang_limit(stated: int | None, info: Mapping[str, Any]) -> int | None:
     """SGLang's longest prompt, which its KV pool may make shorter than the model's context."""
     if longest := info.get("max_req_input_len"):
         return int(longest)
-    # The schema of its Rust front end has only the pool's size.
+    # The schema of its Rust front end has only the terms that the limit is worked out from.
     held = min(filter(None, (stated, info.get("max_total_num_tokens"))), default=None)
-    return held and held - _SGLANG_MARGIN
+    return held and held - _SGLANG_MARGIN - info.get("num_reserved_tokens", 0)
 
 
 def _entry(entries: Sequence[Mapping[str, Any]], settings: ModelSettings) -> Mapping[str, Any]:

@@ -51,7 +51,7 @@ def _meet(pool: Pool) -> None:
 
 class RemoteLoader:
     def __init__(
-        self, pool: Pool, max_model_len: int | None, sandbox: Sandbox, *, jumps_forward: bool = True
+        self, pool: Pool, max_model_len: int | None, sandbox: Sandbox, *, jumps_forward: bool
     ) -> None:
         self._pool = pool
         self._jumps_forward = jumps_forward

@@ -46,6 +46,10 @@ class Remainder:
         self._stacks: _Stacks = {(Rule("root"),): None}
         self._openings = self._open(self._stacks)
 
+    def check_rules(self) -> None:
+        """Raises for left recursion in any rule, and not only once a reply has reached it."""
+        self._open({(Rule(name),): None for name in self._rules.bodies})
+
     def read(self, text: str) -> None:
         for character in text:
             self._stacks = _step(self._openings, character)

@@ -23,6 +23,7 @@ _SHORTEST_PAUSED_TEXT = 6
 _SPARE_PAUSES = 2
 _MOST_OPTIONS = 256
 _CHARACTERS_PER_TOKEN = 12
+_CHECKED_OPENING = 1024
 # A remainder is followed on the event loop, so its work is held to about that of the masks.
 _WORK_PER_TOKEN = 1000
 # Of the work at which a remainder fails. It must still be there when it is found too costly.
@@ -54,7 +55,9 @@ def outline(grammar: Grammar, vocabulary: Vocabulary) -> Outline | None:
     """None for a grammar that only an engine can follow. Blocks while it parses."""
     try:
         rules = Rules(parse_rules(grammar.ebnf))
-        Remainder(rules)
+        start = Remainder(rules)
+        start.check_rules()
+        start.forced(_CHECKED_OPENING)  # Once an opening is skipped, there is no way back.
     except UnsupportedGrammarError:
         return None
     texts = (text for body in rules.bodies.values() for text in _literal_texts(body))

@@ -48,7 +48,7 @@ def remote_checkpoint(pool: Pool, options: ModelSettings) -> Checkpoint | None:
 def load_remote(
     checkpoint: Checkpoint, options: ModelSettings, pool: Pool, sandbox: Sandbox
 ) -> Loaded:
-    loader = RemoteLoader(pool, options.max_model_len, sandbox)
+    loader = RemoteLoader(pool, options.max_model_len, sandbox, jumps_forward=options.jump_forward)
     if checkpoint.kind == "reranker":
         return load_remote_reranker(checkpoint, options, loader)
     tokenizer = tokenizer_for(checkpoint, options)

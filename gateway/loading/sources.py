@@ -14,7 +14,7 @@ _ALL = ModelOptions.model_fields.keys() - {"served_model_name"}
 _UPSTREAM = {"upstream", "upstream_kind", "upstream_model", "upstream_key_env"}
 _PLUGIN = {"backend", "backend_options"}
 _ENGINE = {"prompt_lookup", "gpu_memory_utilization"}
-_LOCAL = {"device", "dtype", "cache_tokens", "jump_forward", "encoder_chunk_size", *_ENGINE}
+_LOCAL = {"device", "dtype", "cache_tokens", "encoder_chunk_size", *_ENGINE}
 _NOT_FOR_PLUGINS = {
     *_ENGINE,
     "trust_remote_code",

@@ -116,6 +116,19 @@ def test_a_grammar_that_is_costly_to_follow_is_handed_back_to_the_engine(follow)
     assert follower.read(chunk(b"b" * depth + b", the enda")).finish_reason == "stop"
 
 
+@pytest.mark.parametrize(
+    "ebnf",
+    [
+        'root ::= [a] x\nx ::= x "b" | ""',
+        "\n".join(f'x{n} ::= "a" x{n + 1} "b" | "a" x{n + 1} "c"' for n in range(20))
+        + '\nx20 ::= ""\nroot ::= x0',
+    ],
+    ids=["left recursion", "ambiguity"],
+)
+def test_an_opening_is_left_to_the_engine_if_the_rest_would_have_no_grammar(ebnf):
+    assert outline(Grammar(ebnf), byte_vocabulary()) is None
+
+
 @pytest.mark.parametrize(("room", "text"), [(1, b"a"), (2, b"a=")])
 def test_a_forced_opening_keeps_to_max_tokens(follow, room, text):
     assert follow(FORM, PAUSES, room).start() == chunk(text, "length")

@@ -167,10 +167,13 @@ def test_a_reply_goes_on_after_a_comma_that_follows_a_split_character(chat):
     assert re.fullmatch("[ab][🦩𠮷],[cd], and then [xy]", reply["text"])
 
 
-def test_a_grammar_that_an_engine_cant_read_is_refused(chat):
-    ask = {"guided_grammar": 'root ::= root "a" | "b"', "max_tokens": 3}
+@pytest.mark.parametrize(
+    "grammar", ['root ::= root "1" | "2"', 'root ::= "2" ones\nones ::= ones "1" | ""']
+)
+def test_a_grammar_that_an_engine_cant_read_is_refused(chat, grammar):
+    ask = {"guided_grammar": grammar, "max_tokens": 3}
     if not is_refused(chat, ["llama.cpp"], "guided_grammar", prompt=STORY, **ask):
-        assert re.fullmatch("ba*", complete(chat, **ask)["text"])
+        assert re.fullmatch("21*", complete(chat, **ask)["text"])
 
 
 def test_a_control_token_cant_spell_constrained_text(chat):

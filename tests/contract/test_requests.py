@@ -26,7 +26,10 @@ class SmallPool(MockSglang):
 
 class RustFrontEnd(SmallPool):
     async def _server_info(self, _):
-        return {"max_total_num_tokens": self.pool_tokens}
+        info = {"max_total_num_tokens": self.pool_tokens, "num_reserved_tokens": 4}
+        if api_types():
+            check("GetServerInfoResponse", info)
+        return info
 
 
 class BehindProxy(MockSglang):
@@ -35,7 +38,7 @@ class BehindProxy(MockSglang):
 
 
 @pytest.mark.parametrize(
-    ("kind", "limit"), [(SmallPool, 54), (RustFrontEnd, 54), (BehindProxy, 506)]
+    ("kind", "limit"), [(SmallPool, 54), (RustFrontEnd, 50), (BehindProxy, 506)]
 )
 def test_sglangs_limit_is_the_smaller_of_its_context_and_its_pool(loader, mock, kind, limit):
     with mock(kind) as upstream, gateway(loader, SMOLLM, upstream=[upstream.url]) as server:
@@ -62,6 +65,18 @@ def test_sglangs_types_catch_a_wrong_request():
         check("GenerateRequest", {"sampling_params": {"max_tokens": 1}})
     with pytest.raises(AssertionError, match="has no"):
         check("GenerateRequest", {"prompt": [1]})
+
+
+@pytest.mark.parametrize(("jumps", "calls"), [(True, 2), (False, 1)])
+def test_jump_forward_decides_whether_forced_text_is_skipped(loader, mock, jumps, calls):
+    pattern = f"[ab]{' and so on' * 8} [cd]"
+    with (
+        mock(MockVllm) as upstream,
+        gateway(loader, SMOLLM, upstream=[upstream.url], jump_forward=jumps) as server,
+    ):
+        reply = server.ok("completions", prompt="Go:", guided_regex=pattern, max_tokens=99)
+    assert re.fullmatch(pattern, reply["choices"][0]["text"])
+    assert len(upstream.bodies) == calls
 
 
 def scores(server, options):
