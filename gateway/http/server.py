@@ -1,7 +1,6 @@
 """Runs the app until it is told to stop."""
 
 import asyncio
-import gc
 import json
 import logging
 import resource
@@ -9,12 +8,14 @@ import shlex
 import signal
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from types import FrameType
 from typing import Any
 
 import uvicorn
 
+from backends.garbage import settled_heap
 from gateway.chat.model import LanguageModel
 from gateway.embeddings import Embedder
 from gateway.http.app import create_app
@@ -32,7 +33,10 @@ _LAST_WORDS_SECONDS = 5
 
 
 class Server(uvicorn.Server):
-    def __init__(self, registry: Registry, options: ServerOptions) -> None:
+    def __init__(
+        self, registry: Registry, options: ServerOptions, has_failed: Callable[[], bool] = bool
+    ) -> None:
+        """It shuts down once a backend `has_failed` for good."""
         config = uvicorn.Config(
             create_app(registry, options),
             http=Connection,
@@ -44,7 +48,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)
-        self._registry = registry
+        self._registry, self._has_failed = registry, has_failed
         self._grace = options.shutdown_grace
         self._is_impatient = False
 
@@ -52,6 +56,9 @@ class Server(uvicorn.Server):
         # A pool watches its replicas from the first time that this loop asks after them.
         await gather(each.backend.is_healthy() for each in self._registry.models.values())
         await super().startup(sockets)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._has_failed()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the grace. Unlike uvicorn, we don't then die of the signal."""
@@ -61,26 +68,26 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if running := len(self.server_state.tasks):
             logger.info("Stopping. %d requests have %g s to finish.", running, self._grace)
-        closing = asyncio.create_task(super().shutdown(sockets))
+        stopping = asyncio.create_task(super().shutdown(sockets))
         end = time.monotonic() + self._grace
-        while not (closing.done() or self._is_impatient) and time.monotonic() < end:
-            await asyncio.wait([closing], timeout=0.1)
-        if not closing.done():
+        while not (stopping.done() or self._is_impatient) and time.monotonic() < end:
+            await asyncio.wait([stopping], timeout=0.1)
+        if not stopping.done():
             # Stopping the backends gives each late request an error, where uvicorn would cut it.
             self._registry.close()
-            await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
+            await asyncio.wait([stopping], timeout=_LAST_WORDS_SECONDS)
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
-        await closing
+        await stopping
 
 
-def serve(registry: Registry, listener: Listener, options: ServerOptions) -> None:
-    server = Server(registry, options)
+def serve(
+    registry: Registry, listener: Listener, options: ServerOptions, has_failed: Callable[[], bool]
+) -> None:
+    """Returns when it is told to stop, and raises if a backend `has_failed`."""
+    server = Server(registry, options, has_failed)
     asyncio.run(_probe_readouts(registry))
     _allow_many_sockets()
-    # Loading leaves millions of objects, and each full collection over them would stall streams.
-    gc.collect()
-    gc.freeze()
     for each in (signal.SIGINT, signal.SIGTERM):  # From the ready line on.
         signal.signal(each, server.handle_exit)
     listener.listen()
@@ -89,12 +96,11 @@ def serve(registry: Registry, listener: Listener, options: ServerOptions) -> Non
     if options.api_key:
         example += ' -H "Authorization: Bearer $LOGITGATE_API_KEY"'
     ready = f"Ready at {listener.url} with {names}. Open that for the playground, or try:"
-    print(f"{ready}\n\n  {example}\n", flush=True)
-    try:
+    with settled_heap(), closing(registry):
+        print(f"{ready}\n\n  {example}\n", flush=True)
         server.run([listener.socket])
-    finally:
-        registry.close()
-        gc.unfreeze()  # Or, at exit, native modules report their objects as leaked.
+    if has_failed():
+        raise UnavailableError("A model's engine has stopped, and the log above has the cause.")
 
 
 def _allow_many_sockets() -> None:
