@@ -12,6 +12,8 @@ STALL_SECONDS = 30.0
 IDLE_SECONDS = 75
 _LOOKS = 3
 _KERNEL_BYTES = 64 * 2**10
+# Portable builds of Python for Linux are compiled against headers that lack the name.
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
 
 class Connection(HttpToolsProtocol):
@@ -19,7 +21,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         # With megabytes queued in the kernel, a slow reader would look like one that has stopped.
         own = transport.get_extra_info("socket")
-        own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_BYTES)
+        own.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _KERNEL_BYTES)
         self._header_bytes = self._body_bytes = self._requests = 0
         self._seen: object = None
         self._looks = 0
