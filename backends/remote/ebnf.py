@@ -144,7 +144,11 @@ def _atom(lexeme: re.Match[str]) -> Symbol:
     if not (source := lexeme["verbatim"]):  # Such as the start of a lookahead.
         raise UnsupportedGrammarError(f"unexpected {lexeme[0]}")
     if source.startswith("["):
-        return Characters(source, _ranges(source[1:-1].removeprefix("^")))
+        ranges = _ranges(source[1:-1].removeprefix("^"))
+        match ranges:  # A pattern's plain text is written as classes of one character each.
+            case [(low, high)] if low == high and low.isprintable() and source[1] != "^":
+                return Literal(low)
+        return Characters(source, ranges)
     text = "".join(map(_unescape, _CHARACTER.findall(source[1:-1])))
     if re.search("[\0\ud800-\udfff]", text):  # Engines differ on what these spell.
         raise UnsupportedGrammarError("a NUL or a surrogate in a literal")

@@ -76,6 +76,7 @@ def test_forced_text_ends_at_a_choice_or_where_the_reply_may_end():
     assert remainder('root ::= "a" "bc" ("de" | "df")').forced(9) == "abcd"
     assert remainder('root ::= "abc" "d"?', "a").forced(9) == "bc"
     assert remainder('root ::= "abc"').forced(2) == "ab"
+    assert remainder(regex_ebnf("a-b[^c]d")).forced(9) == "a-b"
 
 
 @pytest.mark.parametrize(
