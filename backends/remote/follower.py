@@ -43,7 +43,7 @@ class Follower:
         return self._ending([]) or self._skip([])
 
     def rest(self, context_length: int | None, *, has_own_slot: bool = False) -> Generation:
-        """What to ask an engine for. `has_own_slot` says that no other reply waits for its cache."""
+        """What to ask an engine for. With `has_own_slot`, no other reply waits for its cache."""
         whole, done, vocabulary = self.generation, len(self.tokens), self._vocabulary
         self.needs_new_call, self._call_start = False, done
         self._is_first_call = not self.has_read
