@@ -23,8 +23,6 @@ class Follower:
         self.tokens: list[int] = []
         self.needs_new_call = False
         """The engine's call is over, or should be cancelled, where the reply isn't."""
-        self.has_read = False
-        """An engine has sent some of the reply."""
         self.pauses: frozenset[str] = frozenset()
         """Stop strings for the call that `rest` has described."""
         self._vocabulary = vocabulary
@@ -34,19 +32,21 @@ class Follower:
         self._call_start = 0
         self._call_end: int | None = None
         """Where a token limit of our own cuts the call."""
-        self._is_first_call = True
         self._has_lost_cache = False
         self._cached_tokens = 0
 
     def start(self) -> Chunk | None:
-        """The whole reply, if it needs no engine. Otherwise any forced opening is skipped."""
-        return self._ending([]) or self._skip([])
+        """The whole reply, if it needs no engine.
+
+        A forced opening is left to the engine, which often spells it in other tokens than the
+        tokenizer does, and would then write another reply.
+        """
+        return self._ending([])
 
     def rest(self, context_length: int | None, *, has_own_slot: bool = False) -> Generation:
         """What to ask an engine for. With `has_own_slot`, no other reply waits for its cache."""
         whole, done, vocabulary = self.generation, len(self.tokens), self._vocabulary
         self.needs_new_call, self._call_start = False, done
-        self._is_first_call = not self.has_read
         prompt = [*whole.prompt, *self.tokens]
         max_tokens, grammar = whole.max_tokens - done, whole.grammar
         if context_length and (max_tokens := min(max_tokens, context_length - len(prompt))) < 1:
@@ -72,11 +72,9 @@ class Follower:
         )
 
     def read(self, chunk: Chunk) -> Chunk:
-        """What of an engine's chunk belongs to the reply, with the forced text around it."""
-        # A skipped opening waits for the first chunk, so that a refusal still comes before it.
-        kept = [] if self.has_read else list(map(Token, self.tokens))
-        self.has_read = True
-        if self._is_first_call:
+        """What of an engine's chunk belongs to the reply, with any forced text after it."""
+        kept: list[Token] = []
+        if not self._call_start:
             self._cached_tokens = min(chunk.cached_tokens, len(self.generation.prompt))
         elif chunk.cached_tokens < len(self.generation.prompt):
             self._has_lost_cache = True

@@ -97,7 +97,7 @@ class RemoteLanguageModel(RemoteModel):
             return
         with self._counted():
             while True:
-                resumes = bool(first.replied) or follower.has_read
+                resumes = bool(first.replied or follower.tokens)
                 async with aclosing(self.pool.stream(call, way, resumes=resumes)) as chunks:
                     async for given in chunks:
                         chunk = follower.read(given)

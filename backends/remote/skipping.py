@@ -23,7 +23,6 @@ _SHORTEST_PAUSED_TEXT = 6
 _SPARE_PAUSES = 2
 _MOST_OPTIONS = 256
 _CHARACTERS_PER_TOKEN = 12
-_CHECKED_OPENING = 1024
 # A remainder is followed on the event loop, so its work is held to about that of the masks.
 _WORK_PER_TOKEN = 1000
 # Of the work at which a remainder fails. It must still be there when it is found too costly.
@@ -32,7 +31,7 @@ _OVERDRAFT_SHARE = 8
 
 @dataclass(frozen=True)
 class Skipping:
-    """How an engine's call may be ended early. With neither, only a reply's opening is skipped."""
+    """How an engine's call may be ended early. With neither, only a reply's end is skipped."""
 
     pauses: bool = False
     """It stops exactly at a stop string or a token limit, and goes on from its cache."""
@@ -55,9 +54,7 @@ def outline(grammar: Grammar, vocabulary: Vocabulary) -> Outline | None:
     """None for a grammar that only an engine can follow. Blocks while it parses."""
     try:
         rules = Rules(parse_rules(grammar.ebnf))
-        start = Remainder(rules)
-        start.check_rules()
-        start.forced(_CHECKED_OPENING)  # Once an opening is skipped, there is no way back.
+        Remainder(rules).check_rules()
     except UnsupportedGrammarError:
         return None
     texts = (text for body in rules.bodies.values() for text in _literal_texts(body))

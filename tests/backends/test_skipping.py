@@ -52,18 +52,15 @@ def accepts(generation, text):
     return xgrammar.testing._is_grammar_accept_string(generation.grammar.ebnf, text)
 
 
-def test_a_forced_opening_goes_into_the_prompt_and_comes_with_the_first_chunk(follow):
-    asked = begun(follower := follow(FORM, Skipping()))
-    assert (asked.prompt, asked.max_tokens, asked.replied) == ([1, *b"a="], 198, 2)
-    assert accepts(asked, "1, b=2, longer=3.")
-    assert not accepts(asked, "a=1, b=2, longer=3.")
-    assert follower.read(chunk(b"1", cached=3)) == chunk(b"a=1", cached=1)
+def test_a_forced_opening_is_left_to_the_engine(follow):
+    asked = begun(follow(FORM, PAUSES))
+    assert (asked.prompt, asked.grammar.ebnf) == ([1], FORM)
 
 
 def test_only_a_long_forced_text_is_worth_cancelling_a_call(follow):
     begun(follower := follow(FORM, CANCELS))
     assert not follower.pauses
-    follower.read(chunk(b"1, b=2"))
+    follower.read(chunk(b"a=1, b=2"))
     assert not follower.needs_new_call
     assert follower.read(chunk(b", l")) == chunk(b", longer=")
     assert follower.needs_new_call
@@ -76,7 +73,7 @@ def test_only_a_long_forced_text_is_worth_cancelling_a_call(follow):
 def test_an_engine_that_can_pause_does_so_where_forced_text_starts(follow):
     begun(follower := follow(FORM, PAUSES))
     assert follower.pauses == {","}
-    assert follower.read(chunk("é,".encode(), "stop")) == chunk("a=é, b=".encode())
+    assert follower.read(chunk("a=é,".encode(), "stop")) == chunk("a=é, b=".encode())
     assert accepts(rest(follower), "2, longer=3.")
     with pytest.raises(UpstreamError, match="stopped before"):
         follower.read(chunk(b"2", "stop"))
@@ -89,8 +86,8 @@ def test_a_reply_pauses_only_where_that_keeps_its_cache_and_its_seed(follow):
     assert not seeded.pauses | crowded.pauses
     for cached, pauses in ((1, {","}), (0, set())):
         begun(follower := follow(FORM, PAUSES))
-        for _ in range(2):
-            follower.read(chunk(b"1,", "stop", cached))
+        for text in (b"a=1,", b"1,"):
+            follower.read(chunk(text, "stop", cached))
             rest(follower)
         assert follower.pauses == pauses
 
@@ -116,27 +113,13 @@ def test_a_grammar_that_is_costly_to_follow_is_handed_back_to_the_engine(follow)
     assert follower.read(chunk(b"b" * depth + b", the enda")).finish_reason == "stop"
 
 
-@pytest.mark.parametrize(
-    "ebnf",
-    [
-        'root ::= [a] x\nx ::= x "b" | ""',
-        "\n".join(f'x{n} ::= "a" x{n + 1} "b" | "a" x{n + 1} "c"' for n in range(20))
-        + '\nx20 ::= ""\nroot ::= x0',
-    ],
-    ids=["left recursion", "ambiguity"],
-)
-def test_an_opening_is_left_to_the_engine_if_the_rest_would_have_no_grammar(ebnf):
-    assert outline(Grammar(ebnf), byte_vocabulary()) is None
-
-
-@pytest.mark.parametrize(("room", "text"), [(1, b"a"), (2, b"a=")])
-def test_a_forced_opening_keeps_to_max_tokens(follow, room, text):
-    assert follow(FORM, PAUSES, room).start() == chunk(text, "length")
+def test_left_recursion_anywhere_leaves_the_reply_to_the_engine():
+    assert outline(Grammar('root ::= [ab] x\nx ::= x "b" | ""'), byte_vocabulary()) is None
 
 
 def test_forced_text_in_the_middle_keeps_to_max_tokens(follow):
     begun(follower := follow(FORM, PAUSES, 6))
-    assert follower.read(chunk(b"1,", "stop")) == chunk(b"a=1, b", "length")
+    assert follower.read(chunk(b"a=1,", "stop")) == chunk(b"a=1, b", "length")
 
 
 def test_a_choice_asks_only_for_the_tokens_that_should_settle_it(follow):
