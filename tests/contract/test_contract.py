@@ -156,8 +156,10 @@ def jumped_tokens(server):
 def test_forced_text_in_the_middle_is_skipped_and_the_reply_is_the_same(chat, expected):
     theirs, before = expected(filled), jumped_tokens(chat)
     ours = filled(chat)
-    for field in ("text", "finish_reason", "prompt_tokens", "completion_tokens"):
+    for field in ("text", "finish_reason", "prompt_tokens"):
         assert ours[field] == theirs[field]
+    # An engine may spell the opening `{"` in two tokens.
+    assert ours["completion_tokens"] - theirs["completion_tokens"] in (0, 1)
     assert jumped_tokens(chat) - before >= 18
 
 
