@@ -158,8 +158,8 @@ def test_forced_text_in_the_middle_is_skipped_and_the_reply_is_the_same(chat, ex
     ours = filled(chat)
     for field in ("text", "finish_reason", "prompt_tokens"):
         assert ours[field] == theirs[field]
-    # An engine may spell the opening `{"` in two tokens.
-    assert ours["completion_tokens"] - theirs["completion_tokens"] in (0, 1)
+    # Text that is forced locally, and left to an engine, may be spelled in other tokens.
+    assert ours["completion_tokens"] == pytest.approx(theirs["completion_tokens"], abs=1)
     assert jumped_tokens(chat) - before >= 18
 
 
