@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from backends.remote.link import Link, MissingRouteError
+from backends.remote.link import KeyRefusedError, Link, MissingRouteError
 from schemas.config import EngineKind, ModelSettings
 from schemas.errors import ReplicaLostError, SetupError, UpstreamError
 
 _KINDS: Mapping[object, EngineKind] = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
 _OLLAMA = "library"
 _NAMES_SHOWN = 12
+# SGLang takes prompts only up to this many tokens short of what it can hold.
+_SGLANG_MARGIN = 6
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Card:
     """Where OpenAI's routes are. Some hosted APIs have them under another name."""
     entry: Mapping[str, Any] = field(default_factory=dict)
     """The model's, in the upstream's list."""
+    context_length: int | None = None
+    """The most tokens that a prompt and its reply may have together, if the upstream tells."""
+    slots: int = 0
+    """How many replies a llama.cpp runs at once, each with a cache of its own. 0 is unknown."""
 
 
 async def discover(link: Link, settings: ModelSettings) -> Card:
@@ -39,12 +45,41 @@ async def discover(link: Link, settings: ModelSettings) -> Card:
                 raise
             return Card(forced, settings.upstream_model or settings.model, path)
         kind = forced or _KINDS.get(entry.get("owned_by"), "openai")
-        return Card(kind, entry["id"], path, entry)
+        card = Card(kind, entry["id"], path, entry, entry.get("max_model_len"))
+        return await _with_limits(card, link)
     if forced == "openai":
         return Card(forced, settings.upstream_model or settings.model)
     raise SetupError(
         "it lists no models at /v1/models; if the URL is right, set upstream_kind to openai"
     )
+
+
+async def _with_limits(card: Card, link: Link) -> Card:
+    """The card, with what an engine tells only in its own way."""
+    if card.kind == "sglang":
+        info = await _optional(link, "/server_info")
+        return replace(card, context_length=_sglang_limit(card.context_length, info))
+    if card.kind == "llama.cpp":
+        length = (card.entry.get("meta") or {}).get("n_ctx")
+        slots = (await _optional(link, "/props")).get("total_slots") or 0
+        return replace(card, context_length=length, slots=slots)
+    return card
+
+
+async def _optional(link: Link, path: str) -> Mapping[str, Any]:
+    try:
+        return await link.json(path) or {}
+    except (MissingRouteError, KeyRefusedError):  # A proxy may keep the route from us.
+        return {}
+
+
+def _sglang_limit(stated: int | None, info: Mapping[str, Any]) -> int | None:
+    """SGLang's longest prompt, which its KV pool may make shorter than the model's context."""
+    if longest := info.get("max_req_input_len"):
+        return int(longest)
+    # The schema of its Rust front end has only the terms that the limit is worked out from.
+    held = min(filter(None, (stated, info.get("max_total_num_tokens"))), default=None)
+    return held and held - _SGLANG_MARGIN - info.get("num_reserved_tokens", 0)
 
 
 def _entry(entries: Sequence[Mapping[str, Any]], settings: ModelSettings) -> Mapping[str, Any]:
