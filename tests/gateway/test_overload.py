@@ -167,8 +167,11 @@ def test_a_client_that_stops_reading_is_dropped_and_its_work_ends(tokenizer, mon
     [
         (b"", b""),
         (b"POST /v1/completions HTTP/1.1\r\nHost: loc", b""),
-        (b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n{", b""),
-        (b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n", b"HTTP/1.1 413"),
+        (b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{", b""),
+        (
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999\r\n\r\n",
+            b"HTTP/1.1 413",
+        ),
         (b"GET /health HTTP/1.1\r\nCookie: " + b"a" * 2**16, b"HTTP/1.1 400"),
     ],
     ids=["nothing", "half a header", "half a body", "a huge length", "a huge header"],

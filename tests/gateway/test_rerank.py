@@ -102,6 +102,7 @@ def test_an_answer_at_the_end_of_a_long_document_is_found(server):
     assert whole["relevance_score"] > 100 * cut["relevance_score"]
 
 
+@pytest.mark.filterwarnings("ignore:'asyncio.iscoroutinefunction' is deprecated")  # In the SDK.
 def test_both_cohere_clients(server):
     options = {"base_url": server.url, "api_key": "unused", "httpx_client": httpx.Client()}
     objects = [

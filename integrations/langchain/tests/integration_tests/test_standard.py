@@ -62,9 +62,9 @@ class TestStandard(ChatModelIntegrationTests):
     def test_json_mode(self, model):
         super().test_json_mode(model)
 
-    @needs_a_stronger_model("It never ends its call.", AssertionError)
-    def test_structured_output_pydantic_2_v1(self, model):
-        super().test_structured_output_pydantic_2_v1(model)
+    @needs_a_stronger_model("It repeats the tool's description without end.", AssertionError)
+    def test_unicode_tool_call_integration(self, model):
+        super().test_unicode_tool_call_integration(model)
 
     @needs_a_stronger_model("It never ends a string.", openai.LengthFinishReasonError)
     def test_structured_output_optional_param(self, model):
