@@ -6,14 +6,13 @@ import sys
 import pytest
 import torch
 
-from backends.base import Generation, Sampling
 from backends.local import devices, packing
 from backends.local.cpu.ops import CpuOps
 from backends.local.runners.flat import FlatRunner
 from backends.local.runners.fused import FusedRunner
 from backends.local.runners.native import NativeRunner, Resumption
 from schemas.errors import SetupError
-from tests.support.engines import drain, ids_of
+from tests.support.engines import assert_generates_as_stock
 from tests.support.models import load_backend, load_stock, save_tiny
 
 CPU = torch.device("cpu")
@@ -23,12 +22,6 @@ needs_packing = pytest.mark.skipif(not packing.can_pack(CPU, torch.float32), rea
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("llama"), "llama")
-
-
-async def assert_generates_as_stock(backend, folder):
-    stock = load_stock(folder).generate(torch.tensor([[4, 5, 6]]), max_new_tokens=6)
-    chunks = await drain(await backend.generate(Generation([4, 5, 6], 6, Sampling(temperature=0))))
-    assert ids_of(chunks) == stock[0, 3:].tolist()
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModel
 
-from backends.base import Generation, Sampling
 from backends.local import devices
 from backends.local.cuda import drawing, ops
 from backends.local.encoder_selection import choose_encoder
@@ -16,7 +15,7 @@ from backends.local.pooling import Pooling
 from backends.local.runners.native import NativeRunner
 from schemas.errors import SetupError
 from tests.cuda.conftest import IS_REAL
-from tests.support.engines import drain, ids_of
+from tests.support.engines import assert_generates_as_stock
 from tests.support.models import load_backend, load_stock, save_tiny
 
 pytestmark = pytest.mark.skipif(IS_REAL, reason="they change what the GPU is like")
@@ -30,12 +29,6 @@ def _few_graphs(pretend, monkeypatch):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("llama"), "llama")
-
-
-async def assert_generates_as_stock(backend, folder):
-    stock = load_stock(folder).generate(torch.tensor([[4, 5, 6]]), max_new_tokens=3)
-    chunks = await drain(await backend.generate(Generation([4, 5, 6], 3, Sampling(temperature=0))))
-    assert ids_of(chunks) == stock[0, 3:].tolist()
 
 
 async def test_a_fault_in_the_kernel_for_prompts_is_found_at_load(

@@ -5,10 +5,13 @@ import threading
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+import torch
+
+from backends.base import Generation, Sampling
 from backends.local.engine import LanguageEngine
 from backends.local.language import LocalLanguageModel
 from backends.local.scheduler import Limits
-from tests.support.models import byte_vocabulary
+from tests.support.models import byte_vocabulary, load_stock
 
 
 class SpyRunner:
@@ -79,6 +82,12 @@ def tokens_of(chunks):
 
 def ids_of(chunks):
     return [token.id for token in tokens_of(chunks)]
+
+
+async def assert_generates_as_stock(backend, folder):
+    stock = load_stock(folder).generate(torch.tensor([[4, 5, 6]]), max_new_tokens=6)
+    chunks = await drain(await backend.generate(Generation([4, 5, 6], 6, Sampling(temperature=0))))
+    assert ids_of(chunks) == stock[0, 3:].tolist()
 
 
 def is_idle(loader, engine):
