@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import xgrammar
 
+from backends.bitmasks import allows
 from backends.healing import Prefixes
 from backends.vocabulary import Vocabulary
 from schemas.errors import BackendError, InvalidRequestError
@@ -59,7 +60,7 @@ class GrammarMask:
         return self._bits
 
     def allows(self, token: int) -> bool:
-        return _allows(self._bits, token)
+        return bool(allows(self._bits, token))
 
     @property
     def previews(self) -> list[np.ndarray]:
@@ -70,7 +71,7 @@ class GrammarMask:
         """Works out the masks along a draft. Returns how many of its tokens the grammar allows."""
         self._previews, bits = [], self._bits
         for token in draft:
-            if _allows(self._index.stop_bits, token) or not _allows(bits, token):
+            if allows(self._index.stop_bits, token) or not allows(bits, token):
                 break
             self._matcher.accept_token(token)
             self._fill(bits := np.empty_like(bits))
@@ -101,7 +102,7 @@ class GrammarMask:
             if len(longer := self._index.extensions(rest)):
                 if forced:
                     self._refresh()
-                if (self._bits[0, longer >> 5] >> (longer & 31) & 1).any():
+                if allows(self._bits, longer).any():
                     return forced
             if not self._matcher.accept_token(token):
                 break
@@ -137,7 +138,3 @@ class GrammarMask:
         self._overdraft = max(0, self._overdraft + time.thread_time() - start - earned)
         if self._overdraft > MASK_OVERDRAFT_SECONDS:
             raise InvalidRequestError("The grammar is too ambiguous: its masks take too long.")
-
-
-def _allows(bits: np.ndarray, token: int) -> bool:
-    return bool(bits[0, token >> 5] >> (token & 31) & 1)

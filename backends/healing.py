@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from backends.bitmasks import allows
 from backends.vocabulary import Vocabulary
 
 MOST_HEALED = 8
@@ -35,23 +36,18 @@ class Prefixes:
 
     def heal(self, logits: np.ndarray, mask: np.ndarray) -> None:
         """Changes one row in place, before the mask is applied to it."""
-        banned = self.tokens[_bits(mask, self.tokens) == 0]
+        banned = self.tokens[~allows(mask, self.tokens)]
         values = logits[banned]
         if len(banned) > MOST_HEALED:
             is_kept = values >= np.partition(values, -MOST_HEALED)[-MOST_HEALED]
             banned, values = banned[is_kept], values[is_kept]
         for token in banned[np.argsort(-values, kind="stable")[:MOST_HEALED]].tolist():
             prefix = int(self.longest[token])
-            while prefix >= 0 and not _bits(mask, prefix):
+            while prefix >= 0 and not allows(mask, prefix):
                 prefix = int(self.longest[prefix])
             if prefix >= 0:
                 with np.errstate(invalid="ignore"):  # The engine reports NaN.
                     logits[prefix] = np.logaddexp(logits[prefix], logits[token])
-
-
-def _bits(mask: np.ndarray, tokens: np.ndarray | int) -> np.ndarray:
-    bits: np.ndarray = mask[0][tokens >> 5] >> (tokens & 31) & 1
-    return bits
 
 
 def _longest_prefix(text: bytes, ids: dict[bytes, int]) -> int:
