@@ -8,11 +8,13 @@ from functools import partial
 
 from backends.base import Generation, Sampling
 from backends.vision import Prompt
-from gateway.chat.demands import answer_grammar, call_plan, scoring_plan
+from gateway.chat.calls import call_plan
+from gateway.chat.demands import answer_grammar
 from gateway.chat.model import LanguageModel
 from gateway.chat.plan import CallPlan, Plan, ThoughtPlan
 from gateway.chat.reader import TextRules
 from gateway.chat.reply import PlannedReply, Reply
+from gateway.chat.scoring import scoring_plan
 from gateway.chat.thinking import prompt_tail
 from schemas.chat import ChatRequest
 from schemas.completions import CompletionRequest

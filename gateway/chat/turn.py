@@ -1,13 +1,14 @@
 """One reply as it grows. A thought, an answer and tool calls are successive backend calls."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from backends.base import Chunk
 from gateway.chat.plan import Plan
-from gateway.chat.reader import PlacedToken
+from gateway.chat.reader import PlacedToken, TextReader
 from schemas.chat import TokenLogprob
+from schemas.errors import BackendError
 from schemas.generation import ChoiceLogprob, FinishReason
 from schemas.tools import ToolCall
 
@@ -66,6 +67,26 @@ class Turn:
         )
         self._calls += 1
         return await self.plan.model.backend.generate(generation)
+
+    async def read(
+        self, reader: TextReader, stream: AsyncIterator[Chunk]
+    ) -> tuple[str, FinishReason]:
+        """Keeps and sends the stream's tokens until the text ends. Returns that text."""
+        pieces: list[str] = []
+        async for chunk in stream:
+            self.note_cache_hit(chunk.cached_tokens)
+            text = ""
+            for token in chunk.tokens:
+                self.keep(token.id)
+                text += reader.feed(token)
+                if reader.has_ended:
+                    break
+            finish_reason = "stop" if reader.has_ended else chunk.finish_reason
+            pieces.append(text + reader.flush() if finish_reason else text)
+            self.emit(text=pieces[-1], tokens=reader.take_tokens())
+            if finish_reason:
+                return "".join(pieces), finish_reason
+        raise BackendError("The backend's stream ended before the reply did.")
 
     def note_cache_hit(self, cached_tokens: int) -> None:
         """Only the first call tells: the later ones find the prompt that it computed."""

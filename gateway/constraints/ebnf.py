@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from enum import Flag, auto
 
 Ranges = tuple[tuple[int, int], ...]
 """A set of characters: sorted, separate ranges of code points, with both ends included."""
@@ -12,6 +13,21 @@ _LITERAL_OR_NAME = re.compile(r'"(?:\\.|[^"\\])*"|\b(r\d+)\b')
 
 class UnenforceableError(Exception):
     """No grammar that we can write would guarantee this."""
+
+
+class Loose(Flag):
+    """The ways in which a grammar allows more than its schema, which a guard then checks."""
+
+    KEYS = auto()
+    """An object's key may come twice."""
+    ITEMS = auto()
+    """An array's item may come twice."""
+    LENGTHS = auto()
+    """A string that holds an escape may be too long."""
+    SCALARS = auto()
+    """A string or a number may be invalid in any way."""
+    CONTAINERS = auto()
+    """So may an array or an object."""
 
 
 def literal(text: str) -> str:
@@ -38,9 +54,17 @@ def repeated(item: str, least: int, most: int | None) -> str:
 class Rules:
     """Equal rules get one name, so equal names mean equal languages."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_guarded: bool = False) -> None:
+        self.is_guarded = is_guarded
+        self.loose = Loose(0)
         self._bodies: dict[str, str | None] = {}
         self._names: dict[str, str] = {}
+
+    def loosen(self, way: Loose) -> bool:
+        """Asks to write a rule that allows too much. That is granted if a guard reads the reply."""
+        if self.is_guarded:
+            self.loose |= way
+        return self.is_guarded
 
     def add(self, *alternatives: str) -> str:
         body = " | ".join(dict.fromkeys(alternatives))
