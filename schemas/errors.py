@@ -115,6 +115,12 @@ class TooLargeError(InvalidRequestError):
     code = "request_too_large"
 
 
+class UnsatisfiedError(InvalidRequestError):
+    """The model kept writing values that its schema rules out."""
+
+    status = 422
+
+
 class ContextLengthError(InvalidRequestError):
     code = "context_length_exceeded"
 

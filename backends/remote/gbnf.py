@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from backends.remote.ebnf import CONTROLS, LEXEME, MAX_REPETITIONS
+from backends.ebnf import CONTROLS, LEXEME, MAX_REPETITIONS
 
 _ESCAPE = re.compile(r"\\([^xuU])")
 

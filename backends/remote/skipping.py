@@ -11,8 +11,8 @@ from itertools import accumulate, groupby
 
 from backends.base import Generation, Grammar
 from backends.grammar_mask import GrammarMask
-from backends.remote.ebnf import Choice, Literal, UnsupportedGrammarError, parse_rules
-from backends.remote.remainder import Remainder, Rules
+from backends.ebnf import Choice, Literal, UnsupportedGrammarError, parse_rules
+from backends.remainder import Remainder, Rules
 from backends.vocabulary import Vocabulary, shared_length
 from schemas.errors import InvalidRequestError
 

@@ -1,6 +1,7 @@
 """A request's constraint as a grammar that its backend has accepted."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from backends.base import Grammar
 from backends.tickets import current_ticket
@@ -9,9 +10,11 @@ from gateway.constraints.compiler import (
     choice_ebnf,
     from_gbnf,
     regex_ebnf,
-    schema_ebnf,
+    guarded_ebnf,
     with_prefix_and_others,
 )
+from gateway.constraints.ebnf import Loose
+from gateway.constraints.guard import Checks, GuardedGrammar
 from schemas.constraints import Constraint
 from schemas.errors import InvalidRequestError
 
@@ -22,28 +25,34 @@ async def answer_grammar(
     """The constraint after the template's prefix, or else the opening of a tool call."""
     if constraint is None:
         return None
+    source, param, loose = constraint.source, constraint.param, Loose(0)
     if constraint.kind == "choice":
         _check_spelling(model, constraint)
-        grammar = Grammar(choice_ebnf(constraint.source))
+        ebnf = choice_ebnf(source)
     elif constraint.kind == "grammar":
-        grammar = Grammar(from_gbnf(constraint.source))
+        ebnf = from_gbnf(source)
+    elif constraint.kind == "regex":
+        ebnf = await model.constraints.written(regex_ebnf, source, param)
     else:
-        write = regex_ebnf if constraint.kind == "regex" else schema_ebnf
-        grammar = await model.constraints.grammar(write, constraint.source, constraint.param)
-    return await prepared(
-        model, with_prefix_and_others(grammar, prefix, triggers), constraint.param
-    )
+        ebnf, loose = await model.constraints.written(guarded_ebnf, source, param)
+    grammar = await prepared(model, with_prefix_and_others(Grammar(ebnf), prefix, triggers), param)
+    checks = Checks(source, loose, len(prefix.encode()), triggers)
+    return GuardedGrammar(grammar.ebnf, checks) if loose else grammar
 
 
 async def prepared(model: LanguageModel, grammar: Grammar, param: str) -> Grammar:
-    if tenant := current_ticket().tenant:
-        # Compiled grammars are cached by their text, upstream too, and a hit shows in the time.
-        grammar = Grammar(f"{grammar.ebnf}\n# {tenant}\n")
+    grammar = for_tenant(grammar)
     try:
         await model.backend.prepare(grammar)
     except InvalidRequestError as error:
         raise InvalidRequestError(f"`{param}`: {error}", param=param) from error
     return grammar
+
+
+def for_tenant(grammar: Grammar) -> Grammar:
+    """Compiled grammars are cached by their text, upstream too, and a hit shows in the time."""
+    tenant = current_ticket().tenant
+    return replace(grammar, ebnf=f"{grammar.ebnf}\n# {tenant}\n") if tenant else grammar
 
 
 def _check_spelling(model: LanguageModel, constraint: Constraint) -> None:

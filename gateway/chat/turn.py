@@ -7,6 +7,8 @@ from typing import Any
 from backends.base import Chunk
 from gateway.chat.plan import Plan
 from gateway.chat.reader import PlacedToken, TextReader
+from gateway.chat.redraws import Redrawing
+from gateway.constraints.guard import GuardedGrammar
 from schemas.chat import TokenLogprob
 from schemas.errors import BackendError
 from schemas.generation import ChoiceLogprob, FinishReason
@@ -66,7 +68,10 @@ class Turn:
             **changes,
         )
         self._calls += 1
-        return await self.plan.model.backend.generate(generation)
+        stream = await self.plan.model.backend.generate(generation)
+        if isinstance(grammar := generation.grammar, GuardedGrammar):
+            return Redrawing(self.plan.model, generation, grammar).stream(stream)
+        return stream
 
     async def read(
         self, reader: TextReader, stream: AsyncIterator[Chunk]

@@ -12,7 +12,7 @@ from cachetools import LRUCache, cached
 from backends.base import Grammar
 from backends.sandbox import Sandbox
 from backends.tickets import current_ticket
-from gateway.constraints.ebnf import Rules, UnenforceableError, character_class, literal
+from gateway.constraints.ebnf import Loose, Rules, UnenforceableError, character_class, literal
 from gateway.constraints.json_grammar import schema_rule
 from gateway.constraints.regex import EVERYTHING, parse
 from gateway.constraints.texts import Spelling, Text, text_rule
@@ -32,7 +32,7 @@ _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|.)")
 
 @dataclass(frozen=True)
 class _Written:
-    ebnf: str
+    result: Any
     size: int
 
 
@@ -43,21 +43,24 @@ class ConstraintCompiler:
         self._cached = cached(cache, condition=threading.Condition())(self._write)
 
     async def grammar(self, write: Callable[[Any], str], source: Any, param: str) -> Grammar:
-        """`source` is JSON data, which `write` turns into EBNF."""
+        return Grammar(await self.written(write, source, param))
+
+    async def written[T](self, write: Callable[[Any], T], source: Any, param: str) -> T:
+        """`source` is JSON data, which `write` turns into EBNF and what goes with it."""
         key = write, json.dumps(source), current_ticket().tenant
         try:
-            written = await self._sandbox.offload(self._cached, *key)
+            result: T = (await self._sandbox.offload(self._cached, *key)).result
         except (UnenforceableError, InvalidRequestError) as error:
             raise InvalidRequestError(f"`{param}`: {error}", param=param) from error
-        return Grammar(written.ebnf)
+        return result
 
     async def run[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """For validation, whose cost a schema controls too."""
         return await self._sandbox.offload(self._sandbox.call, function, *arguments)
 
-    def _write(self, write: Callable[[Any], str], source: str, _tenant: str) -> _Written:
-        ebnf = self._sandbox.call(write, json.loads(source))
-        return _Written(ebnf, len(ebnf) + len(source))
+    def _write(self, write: Callable[[Any], object], source: str, _tenant: str) -> _Written:
+        result = self._sandbox.call(write, json.loads(source))
+        return _Written(result, len(str(result)) + len(source))
 
 
 def choice_ebnf(options: Sequence[str]) -> str:
@@ -83,9 +86,17 @@ def regex_ebnf(pattern: str) -> str:
 
 
 def schema_ebnf(schema: Any) -> str:
+    """A grammar that spells only valid values, for replies that no guard reads."""
     rules = Rules()
     validator(schema)
     return rules.text(schema_rule(rules, schema))
+
+
+def guarded_ebnf(schema: Any) -> tuple[str, Loose]:
+    """A grammar that may spell more, and the ways in which it does."""
+    rules = Rules(is_guarded=True)
+    validator(schema)
+    return rules.text(schema_rule(rules, schema)), rules.loose
 
 
 def with_prefix_and_others(grammar: Grammar, prefix: str, others: Sequence[str]) -> Grammar:

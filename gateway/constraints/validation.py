@@ -39,7 +39,7 @@ def validator(schema: Any) -> jsonschema_rs.Validator:
             errors.append(error)
         else:
             return built
-    raise UnenforceableError(_describe(errors[0]))
+    raise UnenforceableError(describe(errors[0]))
 
 
 def check_schema(schema: Any) -> str:
@@ -53,7 +53,7 @@ def violation(schema: Any, text: str) -> str | None:
     try:
         validator(schema).validate(json.loads(text, parse_constant=_refuse_constant))
     except jsonschema_rs.ValidationError as error:
-        return _describe(error)
+        return describe(error)
     except (ValueError, RecursionError) as error:
         return f"it can't be read as JSON: {error}"
     return None
@@ -63,5 +63,5 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"JSON has no {name}")
 
 
-def _describe(error: jsonschema_rs.ValidationError) -> str:
+def describe(error: jsonschema_rs.ValidationError) -> str:
     return f"{error.message[:300]}, at {'/'.join(['#', *map(str, error.instance_path)])}"

@@ -6,9 +6,9 @@ import xgrammar
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backends.remote.ebnf import UnsupportedGrammarError, parse_rules
+from backends.ebnf import UnsupportedGrammarError, parse_rules
 from backends.remote.gbnf import to_gbnf
-from backends.remote.remainder import Remainder, Rules
+from backends.remainder import Remainder, Rules
 from gateway.bench.workloads import EVENT_SCHEMA
 from gateway.constraints.compiler import choice_ebnf, regex_ebnf, schema_ebnf
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
 LEXEME = re.compile(
@@ -31,6 +31,10 @@ class Literal:
     text: str
     """Not empty."""
 
+    def without(self, firsts: Set[str]) -> "Literal | None":
+        """Itself, unless it starts with one of those characters."""
+        return None if self.text[0] in firsts else self
+
     def __str__(self) -> str:
         return json.dumps(self.text, ensure_ascii=False)
 
@@ -45,6 +49,20 @@ class Characters:
     def has(self, character: str) -> bool:
         is_listed = any(low <= character <= high for low, high in self.ranges)
         return is_listed != self.source.startswith("[^")
+
+    def without(self, firsts: Set[str]) -> "Characters | None":
+        """The class less those characters, if any is left."""
+        if not (removed := sorted(map(ord, filter(self.has, firsts)))):
+            return self
+        spans, negation = [(ord(low), ord(high)) for low, high in self.ranges], ""
+        if self.source.startswith("[^"):
+            spans, negation = [*spans, *((code, code) for code in removed)], "^"
+        for code in () if negation else removed:
+            below = [(low, min(high, code - 1)) for low, high in spans if low < code]
+            spans = below + [(max(low, code + 1), high) for low, high in spans if high > code]
+        listed = "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in spans)
+        ranges = [(chr(low), chr(high)) for low, high in spans]
+        return Characters(f"[{negation}{listed}]", ranges) if spans else None
 
     def __str__(self) -> str:
         return self.source

@@ -5,9 +5,9 @@ grammar of its own. Like llama.cpp's matcher, this keeps one stack of symbols fo
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
-from backends.remote.ebnf import (
+from backends.ebnf import (
     Characters,
     Choice,
     Literal,
@@ -79,6 +79,35 @@ class Remainder:
             if (size := size + len(alternatives[-1])) > self._rules.limit:
                 raise UnsupportedGrammarError("too many readings")
         return f"root ::= {' | '.join(alternatives)}\n{self._rules.definitions}"
+
+    def ebnf_without(self, banned: Set[str], lead: str) -> str | None:
+        """The same, less the texts that start with a banned one, and after `lead`. None if empty."""
+        alternatives: dict[Symbols, None] = {}
+        pending = [(lead, self._openings, banned)]
+        while pending:
+            path, openings, texts = pending.pop()
+            start: Symbols = (Literal(path),) if path else ()
+            firsts = {text[0] for text in texts}
+            for head, rest in openings:
+                if head is None:
+                    alternatives[start] = None
+                elif other := head.without(firsts):
+                    alternatives[(*start, other, *rest)] = None
+            for first in sorted(firsts - texts):
+                if stacks := _step(openings, first):
+                    tails = {text[1:] for text in texts if text[0] == first}
+                    pending.append((path + first, self._open(stacks), tails))
+        body = Choice(tuple(alternatives)).body()
+        return f"root ::= {body}\n{self._rules.definitions}" if alternatives else None
+
+    def lists(self, text: str) -> bool:
+        """Whether the text may come next, with no character of it read by a class."""
+        openings = self._openings
+        for character in text:
+            if any(isinstance(head, Characters) and head.has(character) for head, _ in openings):
+                return False
+            openings = self._open(_step(openings, character))
+        return bool(openings)
 
     def _open(self, stacks: _Stacks) -> list[_Opening]:
         openings: list[_Opening] = []
