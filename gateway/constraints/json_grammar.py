@@ -17,10 +17,8 @@ from gateway.constraints.ebnf import Rules, UnenforceableError, literal
 from gateway.constraints.layout import JSON, Layout
 from gateway.constraints.numbers import Bound, Number, number_rule
 from gateway.constraints.objects import object_rule
-from gateway.constraints.regex import Alternation, Regex, exactly, parse
 from gateway.constraints.schema import Document, Schema
-from gateway.constraints.string_formats import FLAT_FORMATS, STRING_FORMATS
-from gateway.constraints.texts import Text, text_rule
+from gateway.constraints.strings import Strings
 
 _FEW_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
@@ -34,7 +32,7 @@ class JsonGrammar:
         self.logic = Logic(document)
         self._values: dict[tuple[tuple[Schema, ...], Layout], str | None] = {}
         self._of_kind = cache(self._write_kind)
-        self._text = cache(partial(text_rule, rules))
+        self._strings = Strings(rules)
         self._number = cache(partial(number_rule, rules))
 
     def value(self, schemas: Sequence[Schema], layout: Layout = JSON) -> str | None:
@@ -77,7 +75,7 @@ class JsonGrammar:
         if case.negative:
             return self._failing(kind, case, layout)
         if kind == "string":
-            return self._string(case, layout)
+            return self._strings.rule(case, layout.strings)
         if kind == "object":
             rule = object_rule(self, case, layout)
         elif kind == "array":
@@ -121,23 +119,6 @@ class JsonGrammar:
         unlisted = (name for name in names if name not in negative.get("properties", ()))
         return [self.logic.with_key(negative, name) for name in unlisted]
 
-    def _string(self, case: Case, layout: Layout) -> str | None:
-        matching = [_regex(s, "pattern", s["pattern"]) for s in case.having("pattern")]
-        for schema in case.having("format"):
-            if (pattern := STRING_FORMATS[schema["format"]]) is None:
-                raise schema.refusal("format", f"no grammar can express `{schema['format']}`")
-            flat = FLAT_FORMATS.get(schema["format"]) if case.having("maxLength") else None
-            matching.append(Alternation(tuple(parse(p, whole=True) for p in flat or [pattern])))
-        missing = [_regex(s, s.origin, s["missedPattern"]) for s in case.having("missedPattern")]
-        missing += [Alternation(tuple(map(exactly, each))) for each in case.values("missedValues")]
-        text = Text(tuple(dict.fromkeys(matching)), tuple(missing), *case.count_bounds("Length"))
-        try:
-            return self._text(text, layout.strings)
-        except UnenforceableError as error:
-            keywords = ("pattern", "format", "missedPattern", "missedValues")
-            schema, keyword = next((s, k) for k in keywords for s in case.having(k))
-            raise schema.refusal(schema.origin or keyword, error) from error
-
     def _numeric(self, kind: str, case: Case) -> str | None:
         def bounds(inclusive: str, exclusive: str) -> tuple[Bound, ...]:
             return tuple(
@@ -164,13 +145,6 @@ def schema_rule(
         subject = "object" if only_objects else "value"
         raise UnenforceableError(f"no {subject} satisfies {keywords[:300]} at #")
     return rule
-
-
-def _regex(schema: Schema, keyword: str, pattern: str) -> Regex:
-    try:
-        return parse(pattern, whole=False)
-    except UnenforceableError as error:
-        raise schema.refusal(keyword, error) from error
 
 
 def _exact(number: float) -> Fraction:
