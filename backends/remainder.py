@@ -81,7 +81,7 @@ class Remainder:
         return f"root ::= {' | '.join(alternatives)}\n{self._rules.definitions}"
 
     def ebnf_without(self, banned: Set[str], lead: str) -> str | None:
-        """The same, less the texts that start with a banned one, and after `lead`. None if empty."""
+        """As `ebnf`, after `lead`, less the texts with a banned start. None if none is left."""
         alternatives: dict[Symbols, None] = {}
         pending = [(lead, self._openings, banned)]
         while pending:

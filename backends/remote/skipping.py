@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from backends.base import Generation, Grammar
-from backends.grammar_mask import GrammarMask
 from backends.ebnf import Choice, Literal, UnsupportedGrammarError, parse_rules
+from backends.grammar_mask import GrammarMask
 from backends.remainder import Remainder, Rules
 from backends.vocabulary import Vocabulary, shared_length
 from schemas.errors import InvalidRequestError

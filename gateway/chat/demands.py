@@ -9,8 +9,8 @@ from gateway.chat.model import LanguageModel
 from gateway.constraints.compiler import (
     choice_ebnf,
     from_gbnf,
-    regex_ebnf,
     guarded_ebnf,
+    regex_ebnf,
     with_prefix_and_others,
 )
 from gateway.constraints.ebnf import Loose

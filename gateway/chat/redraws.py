@@ -53,7 +53,9 @@ class Redrawing:
                         yield Chunk(tokens, cached, chunk.finish_reason)
                 else:
                     return
-            attempt = await self._model.backend.generate(await self._after(fault))
+            generation = await self._after(fault)
+            await self._model.backend.check(generation)
+            attempt = await self._model.backend.generate(generation)
 
     def _extend(self, tokens: Sequence[Token]) -> None:
         for token in tokens:

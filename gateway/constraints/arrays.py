@@ -1,30 +1,35 @@
 """Rules for arrays."""
 
 import json
+import math
 from functools import cache
+from itertools import compress, product
+from operator import sub
 from typing import TYPE_CHECKING, Any
 
 from gateway.constraints.cases import Case
-from gateway.constraints.ebnf import literal, repeated
+from gateway.constraints.ebnf import Loose, literal, repeated
 from gateway.constraints.layout import JSON
+from gateway.constraints.scanner import meaning_of
 from gateway.constraints.schema import Schema
 
 if TYPE_CHECKING:
     from gateway.constraints.json_grammar import JsonGrammar
 
-# Any order takes a rule for each subset. With more values, they come in the schema's order.
+# Any order takes a rule for each subset. With more values, a guard checks for repeats, or else
+# they come in the schema's order.
 _MOST_VALUES_IN_ANY_ORDER = 6
 _MOST_UNIQUE_VALUES = 128
+_MOST_COUNTING_STATES = 2000
 
 
 def array_rule(grammar: JsonGrammar, case: Case) -> str | None:
     least, most = case.count_bounds("Items")
     if most is not None and least > most:
         return None
-    if any(case.values("uniqueItems")) and (most is None or most > 1):
-        items = _unique_items(grammar, case, least, most)
-    else:
-        items = _items(grammar, case, least, most)
+    is_unique = any(case.values("uniqueItems")) and (most is None or most > 1)
+    write = _unique_items if is_unique else _items
+    items = write(grammar, case, least, most)
     return items and grammar.rules.add(f'"[" {items} "]"')
 
 
@@ -39,6 +44,8 @@ def _item_schemas(case: Case, position: int) -> list[Schema]:
 
 
 def _items(grammar: JsonGrammar, case: Case, least: int, most: int | None) -> str | None:
+    if case.having("contains"):
+        return _containing(grammar, case, least, most)
     # At least the first item is written by itself, since no separator precedes it.
     leading = max([1, *map(len, case.values("prefixItems"))])
     leading = leading if most is None else min(leading, most)
@@ -56,12 +63,52 @@ def _items(grammar: JsonGrammar, case: Case, least: int, most: int | None) -> st
     return rest
 
 
+def _containing(grammar: JsonGrammar, case: Case, least: int, most: int | None) -> str | None:
+    """Counts the items, and for each `contains` how many matches are still owed."""
+    wanted = case.values("contains")
+    owed = tuple(int(schema.get("minContains", 1)) for schema in case.having("contains"))
+    last = max([1, least, *map(len, case.values("prefixItems"))]) if most is None else most
+    if (last + 1) * math.prod(count + 1 for count in owed) * 2 ** len(owed) > _MOST_COUNTING_STATES:
+        if not grammar.rules.loosen(Loose.CONTAINERS):
+            raise case.having("contains")[0].refusal("contains", "there is too much to count")
+        plain = (
+            each.derive(**{k: each[k] for k in each if k != "contains"}) for each in case.positive
+        )
+        return _items(grammar, Case(tuple(plain)), least, most)
+    if case.having("maxContains") and not grammar.rules.loosen(Loose.CONTAINERS):
+        raise case.having("maxContains")[0].refusal("maxContains", "no grammar can express it")
+
+    rest: dict[tuple[int, ...], str | None] = {}
+    for position in reversed(range(last + 1)):
+        schemas, separator = _item_schemas(case, position), '", " ' if position else ""
+        # With no upper bound, the last position stands for all later ones, and leads to itself.
+        is_loop, following = position == last and most is None, rest
+        rest = {}
+        for debts in product(*(range(count + 1) for count in owed)):
+            options = ['""' if position >= least and not any(debts) else None]
+            for hits in product(*(range(min(debt, 1) + 1) for debt in debts)):
+                then = (rest if is_loop else following).get(
+                    tuple(map(sub, debts, hits, strict=True))
+                )
+                item = then and grammar.value([*schemas, *compress(wanted, hits)])
+                options.append(item and f"{separator}{item} {then}")
+            rest[debts] = rule = grammar.any_of(options)
+            if is_loop and rule and (item := grammar.value(schemas)):
+                rest[debts] = grammar.rules.add(f"({separator}{item})* {rule}")
+    return rest[owed]
+
+
 def _unique_items(grammar: JsonGrammar, case: Case, least: int, most: int | None) -> str | None:
-    values = _distinct_values(grammar, case)
-    if values is None or len(values) > _MOST_UNIQUE_VALUES or case.having("prefixItems"):
+    is_plain = not case.having("prefixItems") and not case.having("contains")
+    values = _distinct_values(grammar, case) if is_plain else None
+    any_order = values is not None and len(values) <= _MOST_VALUES_IN_ANY_ORDER
+    if not any_order and grammar.rules.loosen(Loose.ITEMS):
+        if values is not None:
+            most = len(values) if most is None else min(most, len(values))
+        return _items(grammar, case, least, most) if most is None or least <= most else None
+    if values is None or len(values) > _MOST_UNIQUE_VALUES:
         reason = f"it needs items from an `enum` of at most {_MOST_UNIQUE_VALUES} values"
         raise case.having("uniqueItems")[0].refusal("uniqueItems", reason)
-    any_order = len(values) <= _MOST_VALUES_IN_ANY_ORDER
 
     @cache
     def rest(unused: tuple[str, ...], count: int) -> str | None:
@@ -82,9 +129,5 @@ def _distinct_values(grammar: JsonGrammar, case: Case) -> list[str] | None:
             if (listed := grammar.listed_values(each, kind)) is None:
                 return None
             values += listed
-    # To JSON Schema, 1 and 1.0 are one value, and the order of keys doesn't matter.
-    by_meaning = {
-        json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True): value
-        for value in values
-    }
+    by_meaning = {meaning_of(json.dumps(value)): value for value in values}
     return [text for value in by_meaning.values() if (text := JSON.spell(value))]

@@ -10,9 +10,12 @@ from gateway.constraints.schema import Document, Schema
 KEYWORDS_OF = {
     "object": {
         *("properties", "patternProperties", "additionalProperties", "propertyNames"),
-        *("required", "minProperties", "maxProperties"),
+        *("required", "minProperties", "maxProperties", "unevaluatedProperties"),
     },
-    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems"},
+    "array": {
+        *("items", "prefixItems", "minItems", "maxItems", "uniqueItems"),
+        *("contains", "unevaluatedItems"),
+    },
     "string": {"pattern", "format", "minLength", "maxLength"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
     "boolean": set(),
@@ -102,6 +105,37 @@ class Logic:
                 return
         yield case
 
+    def evaluated(self, case: Case) -> Case:
+        """The case, with each `unevaluated...` keyword spelled out for its own branches."""
+        added = []
+        for schema in case.having("unevaluatedProperties"):
+            inner = self._within(schema, case)
+            if not (
+                inner.having("additionalProperties") or inner.having("unevaluatedProperties")[1:]
+            ):
+                known = {
+                    keyword: {
+                        key: schema.derive() for each in inner.values(keyword) for key in each
+                    }
+                    for keyword in ("properties", "patternProperties")
+                }
+                rest = schema["unevaluatedProperties"]
+                added.append(schema.derive(**known, additionalProperties=rest))
+        for schema in case.having("unevaluatedItems"):
+            inner = self._within(schema, case)
+            if not (inner.having("items") or inner.having("unevaluatedItems")[1:]):
+                leading = [schema.derive()] * max(map(len, inner.values("prefixItems")), default=0)
+                added.append(schema.derive(prefixItems=leading, items=schema["unevaluatedItems"]))
+        return replace(case, positive=(*case.positive, *added))
+
+    def _within(self, schema: Schema, case: Case) -> Case:
+        """The schema, and then those of the case that it brings in."""
+        found = [schema]
+        for each in found:
+            parts = dict.fromkeys([*self._parts(each), *each.get("anyOf", ())])
+            found += [part for part in parts if part in case.positive and part not in found]
+        return Case(tuple(found))
+
     def _parts(self, schema: Schema) -> list[Schema]:
         target = [self._document.target(schema["$ref"])] if "$ref" in schema else []
         return [*target, *schema.get("allOf", ())]
@@ -124,7 +158,8 @@ class Logic:
 
 def _blaming(negative: Schema, part: Schema) -> Schema:
     """The part, with the place of the `not` or `oneOf` that negates it, for error messages."""
-    return negative.derive(**part)
+    key = negative.path, negative.origin
+    return part.blamed.setdefault(key, negative.derive(**part))
 
 
 def _ways_to_fail(schema: Schema, keyword: str, kind: str) -> list[Schema] | None:

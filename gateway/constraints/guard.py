@@ -82,7 +82,7 @@ class Guard:
         suspects: list[Part] = []
         repeated_key = None
         for part in self._scanner.scan(text, is_last=is_last):
-            if part.end <= self._checked and part.ending:
+            if part.end < self._checked:
                 continue
             if part.is_key and part.is_repeat:
                 repeated_key = _repeat(text, part, "a key came twice")

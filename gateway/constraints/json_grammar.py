@@ -13,7 +13,7 @@ from typing import Any
 
 from gateway.constraints.arrays import array_rule
 from gateway.constraints.cases import Case, Logic
-from gateway.constraints.ebnf import Rules, UnenforceableError, literal
+from gateway.constraints.ebnf import Loose, Rules, UnenforceableError, literal
 from gateway.constraints.layout import JSON, Layout
 from gateway.constraints.numbers import Bound, Number, number_rule
 from gateway.constraints.objects import object_rule
@@ -21,16 +21,19 @@ from gateway.constraints.schema import Document, Schema
 from gateway.constraints.strings import Strings
 
 _FEW_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+_KEY_STATES, _KEY_STATES_OF_ONE_OBJECT = 150, 100
 
 
 class JsonGrammar:
     """Its methods return the name of a rule, or None where no value is valid."""
 
-    def __init__(self, rules: Rules, document: Document) -> None:
+    def __init__(self, rules: Rules, document: Document, *, is_call: bool = False) -> None:
         self.rules = rules
+        self.is_call = is_call
         self.document = document
         self.logic = Logic(document)
         self._values: dict[tuple[tuple[Schema, ...], Layout], str | None] = {}
+        self._key_states: set[tuple[frozenset[str], str]] = set()
         self._of_kind = cache(self._write_kind)
         self._strings = Strings(rules)
         self._number = cache(partial(number_rule, rules))
@@ -57,6 +60,25 @@ class JsonGrammar:
         possible = [option for option in options if option]
         return self.rules.add(*possible) if possible else None
 
+    def key_depth(self, names: Sequence[str]) -> int:
+        """Within how many characters an unlisted key has to part from these listed ones.
+
+        Each start of a listed key is a state that takes a pass over the vocabulary to compile, so
+        a schema has only so many. Within that allowance, the depth is no limit.
+        """
+        depth, own = 1, frozenset(names)
+        states = {(own, "")}
+        while longer := {(own, name[:depth]) for name in names if len(name) >= depth}:
+            grown = states | longer
+            if (
+                len(grown) > _KEY_STATES_OF_ONE_OBJECT
+                or len(self._key_states | grown) > _KEY_STATES
+            ):
+                break
+            states, depth = grown, depth + 1
+        self._key_states |= states
+        return depth
+
     def listed_values(self, case: Case, kind: str = "") -> list[Any] | None:
         """All of the case's values, if it lists them."""
         enums: list[list[Any]] = case.values("enum")
@@ -77,9 +99,9 @@ class JsonGrammar:
         if kind == "string":
             return self._strings.rule(case, layout.strings)
         if kind == "object":
-            rule = object_rule(self, case, layout)
+            rule = object_rule(self, self.logic.evaluated(case), layout)
         elif kind == "array":
-            rule = array_rule(self, case)
+            rule = array_rule(self, self.logic.evaluated(case))
         else:
             rule = self._numeric(kind, case)
         return layout.closed(self.rules, rule) if rule else None
@@ -106,6 +128,10 @@ class JsonGrammar:
                 continue
         rule = self.any_of([failing_by(way, others) for way in ways])
         if rule is None and failures.unwritten:
+            if self.rules.loosen(
+                Loose.CONTAINERS if kind in ("object", "array") else Loose.SCALARS
+            ):
+                return self._of_kind(kind, replace(base, negative=tuple(others)), layout)
             reason = f"it needs a value that fails `{failures.unwritten[0]}`"
             raise negative.refusal(negative.origin, reason)
         return rule
@@ -132,6 +158,8 @@ class JsonGrammar:
         try:
             return self._number(Number(lower, upper, divisors))
         except UnenforceableError as error:
+            if self.rules.loosen(Loose.SCALARS):
+                return self._number(Number(lower, upper, (Fraction(1),) * (kind == "integer")))
             raise case.having("multipleOf")[0].refusal("multipleOf", error) from error
 
 
@@ -140,7 +168,8 @@ def schema_rule(
 ) -> str:
     document = Document(source)
     kind = Schema({"type": ["object"]} if only_objects else {}, "#")
-    if (rule := JsonGrammar(rules, document).value([document.root, kind], layout)) is None:
+    grammar = JsonGrammar(rules, document, is_call=only_objects)
+    if (rule := grammar.value([document.root, kind], layout)) is None:
         keywords = ", ".join(f"`{key}`" for key in source) if source else "`false`"
         subject = "object" if only_objects else "value"
         raise UnenforceableError(f"no {subject} satisfies {keywords[:300]} at #")

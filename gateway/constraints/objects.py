@@ -1,124 +1,155 @@
-"""Rules for objects. Listed keys come in the schema's order, and then any others."""
+"""Rules for objects.
 
+A required key is never passed over, so a `reasoning` field that is listed first is written first.
+An optional key that was passed over may still come later. Unlisted keys follow the required ones.
+"""
+
+from collections.abc import Collection, Mapping
+from itertools import accumulate, combinations
 from typing import TYPE_CHECKING
 
 from gateway.constraints.cases import Case
-from gateway.constraints.ebnf import literal, repeated
-from gateway.constraints.layout import JSON, Layout
-from gateway.constraints.schema import Schema
+from gateway.constraints.ebnf import Loose, literal, repeated
+from gateway.constraints.layout import Layout
+from gateway.constraints.members import listed_member, unlisted_member
 
 if TYPE_CHECKING:
     from gateway.constraints.json_grammar import JsonGrammar
+
+# To allow each key once takes a state for each set of keys that can be passed over.
+_MOST_STATES = 48
+
+_Passed = tuple[str, ...]
 
 
 def object_rule(grammar: JsonGrammar, case: Case, layout: Layout) -> str | None:
     required = dict.fromkeys(name for names in case.values("required") for name in names)
     listed = dict.fromkeys(name for members in case.values("properties") for name in members)
-    members = {name: _member(grammar, case, name, layout) for name in listed | required}
+    members = {name: listed_member(grammar, case, name, layout) for name in listed | required}
     if any(members[name] is None for name in required):
         return None
     possible = {name: member for name, member in members.items() if member}
-    other = _other_member(grammar, case, list(members), is_empty=not possible, layout=layout)
+    other = unlisted_member(grammar, case, list(members), is_empty=not possible, layout=layout)
 
     least, most = case.count_bounds("Properties")
-    # Other keys could repeat, so only the first of them is sure to count.
-    if other and least > len(possible) + 1:
-        reason = "a grammar can't keep unlisted keys from repeating"
-        raise case.having("minProperties")[0].refusal("minProperties", reason)
     if most is not None and not other and most >= len(possible):
         most = None
     separator = "" if layout.parameter else f"{literal(', ')} "
-    # Working backwards, `rest[count]` spells what may follow once `count` members are written.
-    counts = range((max(least, 1) if most is None else min(most, len(possible))) + 1)
-    rest = [_ending(grammar, other, separator, count, least, most) for count in counts]
-    for name, member in reversed(possible.items()):
-        following = [*rest[1:], rest[-1] if most is None else None]
-        rest = [
-            grammar.any_of(
-                [
-                    then and f"{separator if count else ''}{member} {then}",
-                    None if name in required else rest[count],
+    writer = _Writer(grammar, possible, required, other, separator, least, most)
+    sets = accumulate((1 if name in required else 2 for name in possible), int.__mul__)
+    is_small = all(states <= _MOST_STATES for states in accumulate(n for n in sets if n > 1))
+    if (other or not is_small) and grammar.rules.loosen(Loose.KEYS):
+        rule = writer.with_repeats()
+    elif other and least > len(possible) + 1:  # Only the first unlisted key is sure to count.
+        reason = "a grammar can't keep unlisted keys from repeating"
+        raise case.having("minProperties")[0].refusal("minProperties", reason)
+    else:
+        rule = writer.each_once(remembers=is_small)
+    if rule is None or layout.parameter:
+        return rule
+    return grammar.rules.add(f'"{{" {rule} "}}"')
+
+
+class _Writer:
+    """Both forms are built backwards, as tables of what may follow once `count` are written."""
+
+    def __init__(
+        self,
+        grammar: JsonGrammar,
+        members: Mapping[str, str],
+        required: Collection[str],
+        other: str | None,
+        separator: str,
+        least: int,
+        most: int | None,
+    ) -> None:
+        self._any_of, self._members, self._required = grammar.any_of, members, required
+        self._other, self._separator, self._least, self._most = other, separator, least, most
+        self._counts = range(min(max(least, 1) if most is None else most, len(members)) + 1)
+
+    def each_once(self, *, remembers: bool) -> str | None:
+        """Unless it `remembers` them, keys that were passed over are lost."""
+        optional = [name for name in self._members if name not in self._required and remembers]
+        ending = [self._ending(self._other, count, most_needed=1) for count in self._counts]
+        nothing: list[str | None] = [None] * len(ending)
+        # `ahead` goes on with the next listed key or a later one, and `after` with any key.
+        ahead = dict.fromkeys(_subsets(optional), nothing)
+        after = self._with_passed(ahead, ending)
+        for name, member in reversed(self._members.items()):
+            own = (name,) if name in optional else ()
+            optional = optional[: len(optional) - len(own)]
+            if name in self._required:
+                ending, ahead = nothing, dict.fromkeys(ahead, nothing)
+            ahead = {
+                passed: [
+                    self._any_of([self._then(member, after[passed], count), later])
+                    for count, later in enumerate(ahead[passed + own])
                 ]
-            )
-            for count, then in enumerate(following)
-        ]
-    if rest[0] is None or layout.parameter:
+                for passed in _subsets(optional)
+            }
+            after = self._with_passed(ahead, ending)
+        return after[()][0]
+
+    def _with_passed(
+        self, ahead: Mapping[_Passed, list[str | None]], ending: list[str | None]
+    ) -> dict[_Passed, list[str | None]]:
+        after: dict[_Passed, list[str | None]] = {}
+        for passed, onward in ahead.items():
+            late = [(self._members[name], after[_without(passed, name)]) for name in passed]
+            after[passed] = [
+                self._any_of([onward[n], ending[n], *(self._then(*each, n) for each in late)])
+                for n in self._counts
+            ]
+        return after
+
+    def with_repeats(self) -> str | None:
+        """It lets a key that is not required come any number of times."""
+        if not self._other and self._least > len(self._members):
+            return None
+        passed: list[str | None] = []
+        stages = []
+        for name, member in self._members.items():
+            if name in self._required:
+                passed = [self._any_of(passed)]
+                stages.append((passed[0], member))
+            else:
+                passed.append(member)
+        free = self._any_of([*passed, self._other])
+        rest = [self._ending(free, count, most_needed=self._least) for count in self._counts]
+        for free, member in reversed(stages):
+            rest = [self._then(member, rest, count) for count in self._counts]
+            for count in reversed(self._counts if free else ()):
+                if count == self._counts[-1] and self._most is None:
+                    loop = repeated(f"({self._separator}{free})", 0, None)
+                    rest[count] = rest[count] and f"{loop} {rest[count]}"
+                elif count < self._counts[-1]:
+                    rest[count] = self._any_of([rest[count], self._then(str(free), rest, count)])
+            rest = [self._any_of([each]) for each in rest]
         return rest[0]
-    return grammar.rules.add(f'"{{" {rest[0]} "}}"')
 
+    def _then(self, member: str, rest: list[str | None], count: int) -> str | None:
+        """The member, and what may follow it. With no `most`, the last count stands for more."""
+        if count + 1 == len(rest) and self._most is not None:
+            return None
+        then = rest[min(count + 1, len(rest) - 1)]
+        return then and f"{self._separator if count else ''}{member} {then}"
 
-def _ending(
-    grammar: JsonGrammar,
-    other: str | None,
-    separator: str,
-    count: int,
-    least: int,
-    most: int | None,
-) -> str | None:
-    options = ['""'] if count >= least else []
-    if other and count + 1 >= least and count != most:
-        more = repeated(grammar.rules.add(separator + other), 0, most and most - count - 1)
-        options.append(f"{separator if count else ''}{other} {more}")
-    return grammar.any_of(options)
-
-
-def _member(grammar: JsonGrammar, case: Case, name: str, layout: Layout) -> str | None:
-    accepted = grammar.document.accepted
-    if case.having("propertyNames") and not accepted([name], case.values("propertyNames")):
-        return None
-    schemas: list[Schema] = []
-    for schema in case.positive:
-        own = [schema["properties"][name]] if name in schema.get("properties", ()) else []
-        patterns = schema.get("patternProperties", {})
-        own += [each for p, each in patterns.items() if accepted([name], [each.derive(pattern=p)])]
-        schemas += own or _additional(schema)
-    value = grammar.value(schemas, layout.members or JSON)
-    return value and f"{literal(layout.key(name))} {value}"
-
-
-def _other_member(
-    grammar: JsonGrammar, case: Case, names: list[str], *, is_empty: bool, layout: Layout
-) -> str | None:
-    """Unlisted keys are written only where the schema describes them, or lists no key at all."""
-    patterns = dict.fromkeys(p for each in case.values("patternProperties") for p in each)
-    additional = case.values("additionalProperties")
-    is_free = is_empty and not patterns and (additional or not any(map(_lists_keys, case.positive)))
-    options = []
-    for pattern in [*patterns, *([None] if is_free or any(additional) else [])]:
-        schemas = [
-            member
-            for schema in case.positive
-            for member in (
-                [schema["patternProperties"][pattern]]
-                if pattern in schema.get("patternProperties", ())
-                else _additional(schema)
+    def _ending(self, free: str | None, count: int, most_needed: int) -> str | None:
+        """The end, perhaps after some `free` members, of which it may count on `most_needed`."""
+        needed, most = self._least - count, self._most
+        options = ['""'] if needed <= 0 else []
+        if free and needed <= most_needed and (most is None or max(count + 1, self._least) <= most):
+            more = repeated(
+                f"({self._separator}{free})", max(needed - 1, 0), most and most - count - 1
             )
-        ]
-        if value := grammar.value(schemas):
-            key = _other_key(grammar, case, pattern, [p for p in patterns if p != pattern], names)
-            options.append(key and f'{key} ": " {value}')
-    if not layout.parameter:
-        return grammar.any_of(options)
-    if is_empty and any(options) and (patterns or additional):
-        keyword = "patternProperties" if patterns else "additionalProperties"
-        reason = "this model's format for tool calls needs each parameter to be listed"
-        raise case.having(keyword)[0].refusal(keyword, reason)
-    return None
+            options.append(f"{self._separator if count else ''}{free} {more}")
+        return self._any_of(options)
 
 
-def _other_key(
-    grammar: JsonGrammar, case: Case, pattern: str | None, others: list[str], names: list[str]
-) -> str | None:
-    keyword = "patternProperties" if pattern or others else "additionalProperties"
-    path = next((schema.path for schema in case.having(keyword)), "#")
-    own = Schema({"type": ["string"]} | ({"pattern": pattern} if pattern else {}), path, keyword)
-    taken = [own.derive(enum=names), *(own.derive(pattern=other) for other in others)]
-    return grammar.value([own, *map(Schema.negated, taken), *case.values("propertyNames")])
+def _subsets(names: list[str]) -> list[_Passed]:
+    """The smallest first."""
+    return [each for size in range(len(names) + 1) for each in combinations(names, size)]
 
 
-def _lists_keys(schema: Schema) -> bool:
-    return "properties" in schema and not schema.origin
-
-
-def _additional(schema: Schema) -> list[Schema]:
-    return [schema["additionalProperties"]] if "additionalProperties" in schema else []
+def _without(passed: _Passed, name: str) -> _Passed:
+    return tuple(each for each in passed if each != name)

@@ -1,4 +1,4 @@
-"""Follows the structure of a JSON text that arrives in pieces, and that a grammar keeps well formed."""
+"""Follows the structure of JSON that arrives in pieces, and that a grammar keeps well formed."""
 
 import json
 import re
@@ -58,7 +58,7 @@ class Scanner:
         self._has_ended = False
 
     def scan(self, text: bytes, *, is_last: bool = False) -> Iterator[Part]:
-        """The parts that the text has gained since the last call. What follows the value is left."""
+        """The parts that the text has gained since the last call, up to the value's end."""
         while self.position < len(text) and not self._has_ended:
             at, start = self.position, self.scalar_start
             if start is None:

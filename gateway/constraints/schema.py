@@ -1,16 +1,16 @@
 """Reads a JSON Schema of any draft into one small dialect.
 
 Annotations are dropped and references are resolved. `oneOf`, `if` and the dependency keywords
-become `allOf`, `anyOf` and `not`. A keyword that no grammar can enforce is refused here.
+become `allOf`, `anyOf` and `not`.
 """
 
 from collections.abc import Iterable
 from typing import Any
-from urllib.parse import unquote
 
 import jsonschema_rs
 
 from gateway.constraints.ebnf import UnenforceableError
+from gateway.constraints.references import References
 from gateway.constraints.string_formats import STRING_FORMATS
 from schemas.errors import first_line
 
@@ -22,8 +22,10 @@ _COPIED = frozenset(
         *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
     }
 )
-_UNENFORCEABLE = ("contains", "$dynamicRef", "$recursiveRef")
-_UNENFORCEABLE_UNLESS_TRUE = ("unevaluatedProperties", "unevaluatedItems")
+_OF_ONE_SCHEMA = (
+    *("additionalProperties", "propertyNames", "contains"),
+    *("unevaluatedProperties", "unevaluatedItems"),
+)
 
 
 class Schema(dict[str, Any]):
@@ -33,6 +35,9 @@ class Schema(dict[str, Any]):
         super().__init__(keywords)
         self.path = path
         self.origin = origin
+        # What is derived from a schema is made once, so that recursion meets known schemas again.
+        self.blamed: dict[tuple[str, str], Schema] = {}
+        self._negation: Schema | None = None
 
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)
@@ -44,7 +49,8 @@ class Schema(dict[str, Any]):
         return Schema(keywords, self.path, self.origin)
 
     def negated(self) -> Schema:
-        return self.derive(**{"not": self})
+        self._negation = self._negation or self.derive(**{"not": self})
+        return self._negation
 
     def refusal(self, keyword: str, reason: object) -> UnenforceableError:
         return UnenforceableError(f"`{keyword}` at {self.path} can't be enforced: {reason}")
@@ -52,13 +58,14 @@ class Schema(dict[str, Any]):
 
 class Document:
     def __init__(self, source: Any) -> None:
-        self._source = source
+        self._references = References(source)
         draft = str(source.get("$schema")) if isinstance(source, dict) else ""
-        self._is_before_2020 = "/draft-0" in draft or "/2019-09" in draft
+        self._is_before_2019 = "/draft-0" in draft
+        self._is_before_2020 = self._is_before_2019 or "/2019-09" in draft
         self._targets: dict[str, Schema] = {}
-        self._references: dict[str, str] = {}
+        self._names: dict[str, str] = {}
         try:
-            self.root = self.target(self._reference("#", Schema({}, "#")))
+            self.root = self.target(self._reference(source, "#"))
             for target in self._targets.values():
                 jsonschema_rs.meta.validate(target)
         except (AttributeError, LookupError, TypeError, jsonschema_rs.ValidationError) as error:
@@ -81,11 +88,11 @@ class Document:
         )
         return [value for value in values if validator.is_valid(value)]
 
-    def _reference(self, pointer: str, user: Schema) -> str:
-        if pointer not in self._references:
-            self._references[pointer] = reference = self._new_reference()
-            self._targets[reference] = self._read(self._find(pointer, user), pointer)
-        return self._references[pointer]
+    def _reference(self, source: Any, pointer: str) -> str:
+        if pointer not in self._names:
+            self._names[pointer] = reference = self._new_reference()
+            self._targets[reference] = self._read(source, pointer)
+        return self._names[pointer]
 
     def _new_reference(self) -> str:
         reference = f"{_DEFINITIONS}#/$defs/{len(self._targets)}"
@@ -97,44 +104,27 @@ class Document:
         self._targets[reference := self._new_reference()] = schema
         return schema.derive(**{"$ref": reference})
 
-    def _find(self, pointer: str, user: Schema) -> Any:
-        if pointer != "#" and not pointer.startswith("#/"):
-            raise user.refusal("$ref", "only pointers into this schema, from `#`, are followed")
-        found = self._source
-        for step in unquote(pointer).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            try:
-                found = found[int(key) if isinstance(found, list) else key]
-            except LookupError, TypeError, ValueError:
-                raise user.refusal("$ref", f"there is nothing at {pointer}") from None
-        return found
-
     def _read(self, source: Any, path: str) -> Schema:
         if isinstance(source, bool):
             return Schema({} if source else {"enum": []}, path)
         if not isinstance(source, dict):
             raise UnenforceableError(f"{path} is not a schema")
         schema = Schema({key: source[key] for key in source if key in _COPIED}, path)
-        for keyword in source:
-            is_open = keyword in _UNENFORCEABLE_UNLESS_TRUE and source[keyword] in (True, {})
-            if keyword in _UNENFORCEABLE + _UNENFORCEABLE_UNLESS_TRUE and not is_open:
-                raise schema.refusal(keyword, "no grammar can express it")
         _read_scalar_keywords(source, schema)
         self._read_members(source, schema)
-        if "$ref" in source:
-            self._check_base(schema)
-            schema["$ref"] = self._reference(source["$ref"], schema)
-        if parts := self._read_logic(source, schema):
+        parts = self._read_logic(source, schema)
+        for keyword in sorted(source.keys() & {"$ref", "$dynamicRef", "$recursiveRef"}):
+            try:
+                target = self._references.follow(source, keyword)
+            except UnenforceableError as error:
+                raise schema.refusal(keyword, error) from error
+            if keyword == "$ref":
+                schema["$ref"] = self._reference(*target)
+            else:
+                parts.append(schema.derive(**{"$ref": self._reference(*target)}))
+        if parts:
             schema["allOf"] = parts
         return schema
-
-    def _check_base(self, user: Schema) -> None:
-        steps = user.path.split("/")
-        for depth in range(2, len(steps) + 1):
-            outer = self._find("/".join(steps[:depth]), user)
-            base = outer.get("$id") if isinstance(outer, dict) else None
-            if isinstance(base, str) and not base.startswith("#"):
-                raise user.refusal("$ref", "it lies under an `$id` other than the root's")
 
     def _child(self, source: Any, parent: Schema, *steps: str | int) -> Schema:
         for step in steps:
@@ -149,8 +139,12 @@ class Document:
     def _read_members(self, source: dict[str, Any], schema: Schema) -> None:
         for keyword in source.keys() & {"properties", "patternProperties"}:
             schema[keyword] = {k: self._child(source, schema, keyword, k) for k in source[keyword]}
-        for keyword in source.keys() & {"additionalProperties", "propertyNames"}:
+        for keyword in source.keys() & _OF_ONE_SCHEMA:
             schema[keyword] = self._child(source, schema, keyword)
+        if "contains" in source and not self._is_before_2019:
+            schema.update(
+                (key, source[key]) for key in source.keys() & {"minContains", "maxContains"}
+            )
         is_old_tuple = isinstance(source.get("items"), list)
         leading, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
         if "prefixItems" in source and self._is_before_2020:

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.ebnf import UnsupportedGrammarError, parse_rules
-from backends.remote.gbnf import to_gbnf
 from backends.remainder import Remainder, Rules
+from backends.remote.gbnf import to_gbnf
 from gateway.bench.workloads import EVENT_SCHEMA
 from gateway.constraints.compiler import choice_ebnf, regex_ebnf, schema_ebnf
 

@@ -164,9 +164,7 @@ def test_what_is_out_of_reach(schema, text):
     ("inner", "keyword"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"$id": "urn:a", "$defs": {"x": {}}, "$ref": "#/$defs/x"}, "$ref"),
-        ({"contains": INTEGER}, "contains"),
-        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
+        ({"contains": INTEGER, "maxContains": 2}, "maxContains"),
         ({"pattern": "(?=a)b"}, "pattern"),
         ({"pattern": r"\bword"}, "pattern"),
         ({"format": "regex"}, "format"),
