@@ -38,9 +38,8 @@ class Redrawing:
 
     async def stream(self, attempt: TokenStream) -> TokenStream:
         """Takes over the backend's stream for the generation."""
-        cached = 0
+        cached, guard = 0, Guard(self._grammar.checks, self._model.constraints.run)
         while True:
-            guard = Guard(self._grammar.checks, self._model.constraints.run, len(self._text))
             async with aclosing(attempt):
                 async for chunk in attempt:
                     cached = cached if self._redraws else chunk.cached_tokens
@@ -54,6 +53,7 @@ class Redrawing:
                 else:
                     return
             generation = await self._after(fault)
+            guard.rewind(len(self._text))
             await self._model.backend.check(generation)
             attempt = await self._model.backend.generate(generation)
 
@@ -141,5 +141,6 @@ class Redrawing:
         )
         if detour is None:
             return None
-        self._banned.add(text[: min(ends[counts[detour.index + 1]], end)])
+        step, start = steps[detour.index], ends[counts[detour.index]]
+        self._banned.add(text[:start] + (step.kept + step.choice).encode())
         return counts[detour.index], detour.ebnf

@@ -1,6 +1,7 @@
 """Writes the grammar under which a reply goes on after a fault. It runs in the sandbox."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,12 @@ class Step:
     """The start of their text, which lies before the fault."""
     text: str
     logprob: float
+
+    @property
+    def choice(self) -> str:
+        """What a detour avoids. Without all of `{"`, healing would still open the object."""
+        opening = re.match(r" ?[{\[]", self.text)
+        return opening[0] if opening else self.text
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ def likeliest_detour(
         best, most, reached, written = None, -1.0, 1.0, steps[0].kept
         for index, step in enumerate(steps):
             ahead = {each[len(written) :] for each in avoided if each.startswith(written)}
-            if grammar := remainder.ebnf_without({step.text, *ahead} - {""}, step.kept):
+            if grammar := remainder.ebnf_without({step.choice, *ahead} - {""}, step.kept):
                 # Where the grammar forces a step, the model's doubts are about nothing.
                 chance = math.exp(step.logprob)
                 if (leaving := reached * (1 - chance)) > most:

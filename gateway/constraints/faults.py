@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from jsonschema_rs import ValidationError, ValidationErrorKind
+from jsonschema_rs import ValidationError, ValidationErrorKind, Validator
 
-from gateway.constraints.scanner import Part, Path
+from gateway.constraints.scanner import Part
 from gateway.constraints.validation import describe, validator
 
 # No further text can mend these.
@@ -18,6 +18,8 @@ _LASTING = {"type", "falseSchema", "additionalProperties", "propertyNames", "max
 _OF_WHOLE_ITEMS = {"uniqueItems", "maxContains"}
 # Whether these apply depends on the rest of the value.
 _CONDITIONAL = {"then", "else", "unevaluatedProperties", "unevaluatedItems"}
+# Where a union's member fails by one of these, the grammar has left that member too.
+_ALWAYS_EXACT = {"type", "const", "enum", "required", "falseSchema", "additionalProperties"}
 
 
 @dataclass(frozen=True)
@@ -29,57 +31,71 @@ class Finding:
     """If that part is a string that is too long, how many characters it may have."""
 
 
-def first_fault(schema: Any, text: bytes, lead: int, parts: Sequence[Part]) -> Finding | None:
-    """The value starts at the offset `lead`. The parts are in the text's order."""
+def first_fault(
+    schema: Any, text: bytes, lead: int, parts: Sequence[Part]
+) -> tuple[Finding | None, bool]:
+    """The fault, and whether later text may yet show another among the parts.
+
+    The value starts at the offset `lead`, and the parts are in the text's order.
+    """
     check = validator(schema)
+    last = _Verdict(check, text, lead, parts[-1])
+    if not last.errors:
+        return None, last.has_doubts
 
-    def causes(part: Part) -> list[ValidationError]:
-        value = json.loads(text[lead : part.end] + part.ending)
-        errors = check.iter_errors(value)
-        if not part.ending:
-            return _certain(errors := list(errors), part) or errors
-        if part.is_key:  # Its value is only a stand-in.
-            key = json.loads(text[part.start : part.end])
-            return _certain(errors, part, unwritten=(*part.path, key))
-        return _certain(errors, part)
+    def fails(part: Part) -> bool:
+        return bool(_Verdict(check, text, lead, part).errors)
 
-    if not causes(parts[-1]):
-        return None
-    index = bisect_left(parts, True, hi=len(parts) - 1, key=lambda part: bool(causes(part)))
-    errors = causes(parts[index])
+    index = bisect_left(parts, True, hi=len(parts) - 1, key=fails)
+    verdict = _Verdict(check, text, lead, parts[index])
     limits = [
         error.kind.limit
-        for error in errors
+        for error in verdict.errors
         if isinstance(error.kind, ValidationErrorKind.MaxLength)
         and tuple(error.instance_path) == parts[index].path
     ]
-    return Finding(index, describe(errors[0]), max(limits, default=None))
+    finding = Finding(index, describe(verdict.errors[0]), max(limits, default=None))
+    return finding, verdict.has_doubts
 
 
-def _certain(
-    errors: Iterable[ValidationError], part: Part, unwritten: Path | None = None
-) -> list[ValidationError]:
-    """Those errors that will stay. A union's are given as the errors of its members."""
-    certain: list[ValidationError] = []
-    for error in errors:
-        path, kind = tuple(error.instance_path), error.kind
-        if path == unwritten or _is_conditional(error):
-            continue
-        is_whole = part.lengths is None and not part.is_key
-        is_open = path == part.path[: len(path)] and not (is_whole and path == part.path)
-        if isinstance(kind, ValidationErrorKind.AnyOf | ValidationErrorKind.OneOfNotValid):
-            members = [_certain(each, part, unwritten) for each in kind.context]
-            if all(members):
-                certain += (each for member in members for each in member)
-            elif not is_open:
+class _Verdict:
+    """On the value as far as one part, with whatever is open there closed."""
+
+    def __init__(self, check: Validator, text: bytes, lead: int, part: Part) -> None:
+        self._path, self._is_whole = part.path, part.lengths is None and not part.is_key
+        # A key's value is only a stand-in.
+        self._unwritten = part.is_key and (*part.path, json.loads(text[part.start : part.end]))
+        self.has_doubts = False
+        found = list(check.iter_errors(json.loads(text[lead : part.end] + part.ending)))
+        self.errors = self._certain(found) or ([] if part.ending else found)
+
+    def _certain(self, errors: Iterable[ValidationError]) -> list[ValidationError]:
+        """Those errors that will stay. A union's are given as the errors of its members."""
+        certain: list[ValidationError] = []
+        for error in errors:
+            path, kind = tuple(error.instance_path), error.kind
+            is_closed = path != self._path[: len(path)] or (self._is_whole and path == self._path)
+            if path == self._unwritten:
+                continue
+            if _is_conditional(error):
+                self.has_doubts |= kind.name not in _ALWAYS_EXACT
+            elif isinstance(kind, ValidationErrorKind.AnyOf | ValidationErrorKind.OneOfNotValid):
+                certain += self._of_union(kind.context) or [error] * is_closed
+            elif (
+                is_closed
+                or kind.name in _LASTING
+                or (kind.name in _OF_WHOLE_ITEMS and self._is_whole and path == self._path[:-1])
+            ):
                 certain.append(error)
-        elif (
-            not is_open
-            or kind.name in _LASTING
-            or (kind.name in _OF_WHOLE_ITEMS and is_whole and path == part.path[:-1])
-        ):
-            certain.append(error)
-    return certain
+        return certain
+
+    def _of_union(self, members: list[list[ValidationError]]) -> list[ValidationError]:
+        failures = list(map(self._certain, members))
+        if all(failures):
+            return [error for errors in failures for error in errors]
+        kinds = ({error.kind.name for error in errors} for errors in failures)
+        self.has_doubts |= any(each and each.isdisjoint(_ALWAYS_EXACT) for each in kinds)
+        return []
 
 
 def _is_conditional(error: ValidationError) -> bool:

@@ -49,21 +49,53 @@ class Fault:
 
 
 class Guard:
-    """One attempt's state. After a fault, a new guard reads the text from its start."""
+    """Reads one reply."""
 
-    def __init__(self, checks: Checks, in_sandbox: InSandbox, checked: int = 0) -> None:
-        """The first `checked` bytes have passed already."""
-        self._checks, self._in_sandbox, self._checked = checks, in_sandbox, checked
+    def __init__(self, checks: Checks, in_sandbox: InSandbox) -> None:
+        self._checks, self._in_sandbox = checks, in_sandbox
+        self._loose = checks.loose
         self._scanner = Scanner(checks.lead)
+        self._checked = 0
+        self.settled = 0
+        """How many of the bytes that have passed can no longer be part of a fault."""
         self._others = [each.encode() for each in checks.others]
         has_long_strings = checks.loose & (Loose.LENGTHS | Loose.SCALARS)
         limits = _MAX_LENGTH.findall(json.dumps(checks.schema)) if has_long_strings else []
         self._limits = set(map(int, limits))
 
-    @property
-    def settled(self) -> int:
-        """How many of the bytes that have passed can no longer be part of a fault."""
-        scanner, loose = self._scanner, self._checks.loose
+    def rewind(self, length: int) -> None:
+        """After a fault, the text goes on from its first `length` bytes."""
+        self._scanner, self._checked = Scanner(self._checks.lead), length
+
+    async def read(self, text: bytes, *, is_last: bool) -> Fault | None:
+        """Takes all of the text so far, and returns the first fault in what is new."""
+        if any(other.startswith(text) for other in self._others):
+            return None
+        suspects: list[Part] = []
+        fault = None
+        for part in self._scanner.scan(text, is_last=is_last):
+            if part.is_key and part.is_repeat:
+                fault = _repeat(text, part, "a key came twice")
+                break
+            # Once there is a suspect, the whole value is one too.
+            is_end = bool(suspects) and not part.ending
+            if part.end >= self._checked and (is_end or self._is_suspect(text, part)):
+                suspects.append(part)
+        if suspects:
+            asked = self._checks.schema, text, self._checks.lead
+            plain = [replace(part, parent=None) for part in suspects]
+            finding, has_doubts = await self._in_sandbox(first_fault, *asked, plain)
+            if has_doubts:
+                self._loose |= Loose.CONTAINERS
+            if finding:
+                fault = _fault(text, suspects[finding.index], finding)
+        if fault is None:
+            self.settled = max(self.settled, self._first_open())
+        return fault and replace(fault, start=max(fault.start, self.settled))
+
+    def _first_open(self) -> int:
+        """Where the first part starts that is unfinished and may turn out to be a fault."""
+        scanner, loose = self._scanner, self._loose
         starts = [scanner.position]
         if Loose.CONTAINERS in loose:
             starts += (each.start for each in scanner.containers)
@@ -75,29 +107,8 @@ class Guard:
             starts.append(scanner.scalar_start)
         return min(starts)
 
-    async def read(self, text: bytes, *, is_last: bool) -> Fault | None:
-        """Takes all of the text so far, and returns the first fault in what is new."""
-        if any(other.startswith(text) for other in self._others):
-            return None
-        suspects: list[Part] = []
-        repeated_key = None
-        for part in self._scanner.scan(text, is_last=is_last):
-            if part.end < self._checked:
-                continue
-            if part.is_key and part.is_repeat:
-                repeated_key = _repeat(text, part, "a key came twice")
-                break
-            if self._is_suspect(text, part):
-                suspects.append(part)
-        if not suspects:
-            return repeated_key
-        schema, lead = self._checks.schema, self._checks.lead
-        plain = [replace(part, parent=None) for part in suspects]
-        finding: Finding | None = await self._in_sandbox(first_fault, schema, text, lead, plain)
-        return _fault(text, suspects[finding.index], finding) if finding else repeated_key
-
     def _is_suspect(self, text: bytes, part: Part) -> bool:
-        loose = self._checks.loose
+        loose = self._loose
         if part.lengths is not None:
             return not part.is_key and any(limit in part.lengths for limit in self._limits)
         if Loose.CONTAINERS in loose or (part.is_repeat and Loose.ITEMS in loose):
@@ -106,7 +117,7 @@ class Guard:
 
 
 def _fault(text: bytes, part: Part, finding: Finding) -> Fault:
-    if part.is_repeat:
+    if part.is_repeat and finding.longest is None:
         return _repeat(text, part, finding.message)
     if finding.longest is None:
         return Fault(part.member_start if part.is_key else part.start, part.end, finding.message)

@@ -110,6 +110,8 @@ class JsonGrammar:
         """Settles the first negative schema, by adding a way to fail it."""
         negative, *others = case.negative
         base = replace(case, negative=(), settled=(*case.settled, negative))
+        if kind == "object" and self._has_another_tag(case, negative):
+            return self._of_kind(kind, replace(base, negative=tuple(others)), layout)
         failures = self.logic.failures(negative, kind)
         ways = failures.ways + self._forbidden_keys(negative, case)
 
@@ -135,6 +137,23 @@ class JsonGrammar:
             reason = f"it needs a value that fails `{failures.unwritten[0]}`"
             raise negative.refusal(negative.origin, reason)
         return rule
+
+    def _has_another_tag(self, case: Case, negative: Schema) -> bool:
+        """Whether a key that the case requires has a pattern that the negative schema rules out."""
+
+        def tags(holder: Case, name: str) -> list[Schema]:
+            members = (each[name] for each in holder.values("properties") if name in each)
+            return [each for each in members if each.keys() == {"type", "pattern"}]
+
+        required = [name for names in case.values("required") for name in names]
+        strings = {name: tags(case, name) for name in required}
+        return all(
+            any(
+                own and own[0]["type"] == ["string"] and not self.value(own + tags(other, name))
+                for name, own in strings.items()
+            )
+            for other in self.logic.cases([negative], Case())
+        )
 
     def _forbidden_keys(self, negative: Schema, case: Case) -> list[Schema]:
         """An object also fails a closed schema by having a key that the schema doesn't list."""

@@ -58,13 +58,15 @@ class PuppetRunner:
 
 
 class Puppet:
+    runner_class = PuppetRunner
+
     def __init__(self, loader, tokenizer, template, *, single_token_markers=True, **options):
         self.tokenizer = copy.deepcopy(tokenizer)
         self.tokenizer.chat_template = real_template(template)
         if single_token_markers:
             self.tokenizer.add_tokens(MARKERS)
         vocabulary = vocabulary_of(self.tokenizer)
-        self.runner = PuppetRunner(self.tokenizer, vocabulary)
+        self.runner = self.runner_class(self.tokenizer, vocabulary)
         engine = LanguageEngine(self.runner, Limits(4096, 256, 16))
         backend = LocalLanguageModel(loader.worker("cpu"), vocabulary, loader.sandbox, 4096).start(
             engine
