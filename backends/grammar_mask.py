@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import xgrammar
 
-from backends.bitmasks import allows
+from backends.bitmasks import allows, bitmask_of
 from backends.healing import Prefixes
+from backends.openings import Openings
 from backends.vocabulary import Vocabulary
 from schemas.errors import BackendError, InvalidRequestError
 
@@ -27,9 +28,8 @@ class TokenIndex:
         by_text = sorted(range(len(vocabulary)), key=vocabulary.text)
         self._ids = np.array(by_text)
         self._texts = [vocabulary.text(token) for token in by_text]
-        is_stop = np.zeros(-(-len(vocabulary) // 32) * 32, np.bool_)
-        is_stop[list(vocabulary.stop_tokens)] = True
-        self.stop_bits = np.packbits(is_stop, bitorder="little").view(np.int32)[None]
+        self.stop_bits = bitmask_of(np.isin(range(len(vocabulary)), list(vocabulary.stop_tokens)))
+        self.openings = Openings(vocabulary)
 
     def extensions(self, text: bytes) -> np.ndarray:
         """The tokens that start with the text and go on."""
@@ -47,7 +47,13 @@ class GrammarMask:
         self._bits = np.empty_like(index.stop_bits)
         self._previews: list[tuple[int, np.ndarray]] = []
         self._overdraft = 0.0
+        self._is_for_drawing = False
         self._refresh()
+
+    def use_for_drawing(self) -> None:
+        """From now on it also bans openings that would derail the model, though they are valid."""
+        self._is_for_drawing = True
+        self._index.openings.ban(self._bits, self._mask_after)
 
     @property
     def is_finished(self) -> bool:
@@ -125,6 +131,12 @@ class GrammarMask:
         is_last = np.array_equal(bits, self._index.stop_bits)
         return self._index.vocabulary.spell(text) if is_last else None
 
+    def _mask_after(self, token: int) -> np.ndarray:
+        self._matcher.accept_token(token)
+        self._matcher.fill_next_token_bitmask(bits := np.empty_like(self._bits))
+        self._matcher.rollback(1)
+        return bits
+
     def _refresh(self) -> None:
         self._previews = []
         self._fill(self._bits)
@@ -134,6 +146,8 @@ class GrammarMask:
     def _fill(self, bits: np.ndarray) -> None:
         start = time.thread_time()
         self._matcher.fill_next_token_bitmask(bits)
+        if self._is_for_drawing:
+            self._index.openings.ban(bits, self._mask_after)
         earned = MASK_SECONDS_PER_TOKEN * len(self._index.vocabulary)
         self._overdraft = max(0, self._overdraft + time.thread_time() - start - earned)
         if self._overdraft > MASK_OVERDRAFT_SECONDS:

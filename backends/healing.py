@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from backends.bitmasks import allows
+from backends.openings import openings
 from backends.vocabulary import Vocabulary
 
 MOST_HEALED = 8
@@ -22,12 +23,19 @@ class Prefixes:
     """How a vocabulary's tokens can be cut short."""
 
     longest: np.ndarray
-    """By token, its longest prefix that is a token too, or -1. That one's entry is the next."""
+    """By token, its longest prefix that is a token too, or -1. That one's entry is the next.
+
+    A token that ends in a bracket leads through its longer forms first; see `openings.py`.
+    """
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> "Prefixes":
         texts = map(vocabulary.text, range(len(vocabulary)))
-        return cls(np.array([_longest_prefix(text, vocabulary.ids) for text in texts], np.int32))
+        longest = np.array([_longest_prefix(text, vocabulary.ids) for text in texts], np.int32)
+        chains = [(chain, int(longest[chain[0]])) for chain in openings(vocabulary)]
+        for chain, prefix in chains:
+            longest[chain] = [*chain[1:], prefix]
+        return cls(longest)
 
     @cached_property
     def tokens(self) -> np.ndarray:

@@ -43,6 +43,7 @@ class Decoding(sequences.Sequence):
 
     def constrain(self, mask: GrammarMask, *, jumps: bool) -> None:
         self._mask, self._jumps = mask, jumps
+        mask.use_for_drawing()
         self._follow_grammar(mask)
 
     def draws(self, rows: list[int]) -> list[Draw]:
