@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import random
 import time
 
-from gateway.bench.extraction import example, right_fields
+from gateway.bench.extraction import answer_of, example, request, right_fields
+from gateway.bench.traps import TRAPS, is_right
 from gateway.bench.workloads import Json, Workload, letter_chats
 from gateway.client import Client
 
@@ -83,3 +85,11 @@ class Target(Client):
             reply = await self.call("POST", "chat/completions", {"model": model["id"], **body})
             right, total = right + right_fields(reply, truth), total + len(truth)
         return right, total
+
+    async def right_replies(self, model: Json, trap: str, examples: int) -> int:
+        right = 0
+        for number in range(examples):
+            prompt, schema, truth = TRAPS[trap](random.Random(number))
+            body = {"model": model["id"], **request(prompt, schema)}
+            right += is_right(answer_of(await self.call("POST", "chat/completions", body)), truth)
+        return right

@@ -39,19 +39,26 @@ def example(number: int, fields: int) -> tuple[Json, Json]:
     truth = {key: value for key, value in truth.items() if key in wanted}
     properties = {key: _FIELDS[key] for key in truth}
     schema = {"type": "object", "properties": properties, "required": list(truth)}
-    shape = {"type": "json_schema", "json_schema": {"name": "person", "schema": schema}}
-    messages = [{"role": "user", "content": prompt}]
+    return request(prompt, schema), truth
+
+
+def request(prompt: str, schema: Json) -> Json:
     return {
-        "messages": messages,
+        "messages": [{"role": "user", "content": prompt}],
         "temperature": 0,
         "max_tokens": 120,
-        "response_format": shape,
-    }, truth
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+    }
+
+
+def answer_of(reply: Json) -> Json:
+    """Empty unless the reply holds an object."""
+    try:
+        return dict(json.loads(reply["choices"][0]["message"]["content"]))
+    except TypeError, ValueError:
+        return {}
 
 
 def right_fields(reply: Json, truth: Json) -> int:
-    try:
-        answer = dict(json.loads(reply["choices"][0]["message"]["content"]))
-    except TypeError, ValueError:
-        return 0
+    answer = answer_of(reply)
     return sum(str(answer.get(key)).lower() == str(value).lower() for key, value in truth.items())

@@ -13,6 +13,7 @@ from gateway.bench import workloads
 from gateway.bench.client import Target
 from gateway.bench.extraction import FIELD_COUNT
 from gateway.bench.report import Results
+from gateway.bench.traps import TRAPS
 from gateway.bench.workloads import MAIN_WORKLOADS, WORKLOADS
 from gateway.cli.files import writing
 from gateway.cli.settings import add_client_flags, positive
@@ -48,15 +49,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--extraction", type=positive, metavar="N", help="instead, score N JSON extractions")
     counts = range(1, FIELD_COUNT + 1)
     add("--fields", type=int, choices=counts, default=FIELD_COUNT, help="of each extraction (5)")
+    add("--traps", type=positive, metavar="N", help="instead, score N replies to each hard schema")
 
 
 def run(options: argparse.Namespace) -> None:
     servers = dict(map(_server, options.url))
     if len(servers) < len(options.url):
         raise SetupError("--url: two servers have one name")
-    if options.extraction:
-        for urls in servers.values():
-            asyncio.run(_score_extraction(urls[0], options))
+    if options.extraction or options.traps:
+        for name, urls in servers.items():
+            asyncio.run(_score_accuracy(name, urls[0], options))
         return
     results = Results(list(servers))
     with ExitStack() as files:
@@ -141,10 +143,15 @@ def _compare_with_stock(source: str, rounds: int, results: Results) -> None:
                 print(f"{name} is {own / stock:.1f} times stock {rate.__name__}")
 
 
-async def _score_extraction(url: str, options: argparse.Namespace) -> None:
+async def _score_accuracy(name: str, url: str, options: argparse.Namespace) -> None:
     async with aclosing(Target(url, options.api_key_env)) as target:
         if (model := await target.find_model(WORKLOADS["json"], options.model)) is None:
             raise SetupError("The server has no language model.")
+        if count := options.traps:
+            scores = {trap: await target.right_replies(model, trap, count) for trap in TRAPS}
+            each = ", ".join(f"{trap} {right}" for trap, right in scores.items())
+            print(f"{name}: {sum(scores.values())} of {count * len(TRAPS)} replies right ({each})")
+            return
         start = time.perf_counter()
         right, total = await target.extraction_accuracy(model, options.extraction, options.fields)
     seconds = (time.perf_counter() - start) / options.extraction

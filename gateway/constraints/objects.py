@@ -56,7 +56,7 @@ class _Writer:
     def __init__(
         self,
         grammar: JsonGrammar,
-        members: Mapping[str, str],
+        members: dict[str, str],
         required: Collection[str],
         other: str | None,
         separator: str,

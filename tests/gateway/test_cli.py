@@ -166,6 +166,11 @@ def test_bench_gives_no_credit_for_an_ignored_constraint():
     assert [WORKLOADS["choice"].count(reply) for reply in replies] == [1, 0]
 
 
+def test_bench_scores_hard_schemas(server, capsys):
+    assert main(["bench", "--url", server.url, "--traps", "1"]) == 0
+    assert re.search(r": [2-5] of 5 replies right \(subsets ", capsys.readouterr().out)
+
+
 def test_bench_scores_an_extraction(server, capsys):
     assert main(["bench", "--url", server.url, "--extraction", "2"]) == 0
     assert re.match(r"([5-9]|10) of 10 fields right", capsys.readouterr().out)
