@@ -4,6 +4,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from gateway.chat.calls import write_calls
+from gateway.chat.empty_arrays import turn_grammar
 from gateway.chat.reader import TextReader, TextRules
 from gateway.chat.scoring import write_choice
 from gateway.chat.thinking import Thought
@@ -36,7 +37,8 @@ async def _write(turn: Turn, rules: TextRules) -> FinishReason | None:
     # A grammar knows only the model's own stop tokens, and ends at a call's opening by itself.
     markers = () if plan.generation.grammar else rules.markers
     stops = rules.stop_tokens | plan.model.single_tokens(markers)
-    async with aclosing(await turn.generate(stop_tokens=stops)) as stream:
+    stream = await turn.generate(stop_tokens=stops, grammar=await turn_grammar(turn))
+    async with aclosing(stream):
         text, finish_reason = await turn.read(reader, stream)
     if reader.marker is not None:
         # The grammar of calls starts at the marker, so it is written again.

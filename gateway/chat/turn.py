@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from backends.base import Chunk
+from backends.base import Branch, Chunk
 from gateway.chat.plan import Plan
 from gateway.chat.reader import PlacedToken, TextReader
 from gateway.chat.redraws import Redrawing
@@ -72,6 +72,15 @@ class Turn:
         if isinstance(grammar := generation.grammar, GuardedGrammar):
             return Redrawing(self.plan.model, generation, grammar).stream(stream)
         return stream
+
+    async def score(self, continuations: Sequence[Sequence[int]]) -> Sequence[Sequence[float]]:
+        """For each continuation of the context, its tokens' log-probabilities."""
+        first = self.plan.generation
+        branch = Branch(list(self.context), continuations, first.images)
+        self._calls += 1
+        (scores,) = await self.plan.model.backend.score([branch], first.cache_scope)
+        self.note_cache_hit(scores.cached_tokens)
+        return scores.logprobs
 
     async def read(
         self, reader: TextReader, stream: AsyncIterator[Chunk]

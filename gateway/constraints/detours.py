@@ -70,3 +70,12 @@ def closing_grammar(ebnf: str, before: str, kept: str) -> str | None:
         return remainder.ebnf_without(set(), kept)
     except UnsupportedGrammarError:
         return None
+
+
+def grammar_without(source: Sequence[str]) -> str | None:
+    """From a grammar and a text, the grammar less all that starts so, if anything is left."""
+    ebnf, start = source
+    try:
+        return Remainder(Rules(parse_rules(ebnf))).ebnf_without({start}, "")
+    except UnsupportedGrammarError:
+        return None

@@ -21,7 +21,7 @@ from gateway.constraints.schema import Document, Schema
 from gateway.constraints.strings import Strings
 
 _FEW_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
-_KEY_STATES, _KEY_STATES_OF_ONE_OBJECT = 150, 100
+_KEY_STATES, _KEY_STATES_OF_ONE_OBJECT = 100, 64
 
 
 class JsonGrammar:

@@ -111,6 +111,13 @@ async def test_no_key_comes_twice(writer, schema):
     assert (await writer.writes(schema, texts)).text == '{"b": 1, "a": 2}'
 
 
+async def test_an_array_is_empty_only_if_the_model_means_that(writer):
+    texts = {'[\n  "fig"\n]': 0.9, "[]": 0.09, '["fig"]': 0.01}
+    assert (await writer.writes(SET, texts)).text == '["fig"]'
+    assert (await writer.writes(SET, texts | {"[]": 9})).text == "[]"
+    assert (await writer.writes(SET | {"maxItems": 0}, texts)).text == "[]"
+
+
 async def test_a_model_that_only_repeats_itself_is_brought_to_an_end(writer):
     texts = {dumps(["a", "b", "c", "d", again, "e"]): 0.2 for again in "abcd"}
     assert (await writer.writes(SET, texts)).text == '["a", "b", "c", "d"]'
