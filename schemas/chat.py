@@ -195,7 +195,8 @@ class ChatRequest(GenerationRequest):
             raise field_error("tools", "two of them have the same name")
         if self.requires_call and not self.callable_functions:
             raise field_error("tool_choice", "asks for a tool that isn't in `tools`")
-        if self.requires_call and self.constraint:
+        # Agents send the schema of their final answer on every turn, also on one that must call.
+        if self.requires_call and self.constraint and self.constraint.kind != "schema":
             raise field_error("tool_choice", f"leaves no text for `{self.constraint.param}`")
         if self.callable_functions:
             for field in ("choice_logprobs", "ignore_eos", "min_tokens"):

@@ -171,6 +171,11 @@ class GenerationRequest(ConstrainedRequest):
         for field in ("ignore_eos", "min_tokens"):
             if getattr(self, field):
                 raise field_error(field, f"can't go with `{param}`, which ends the reply")
+        if self.constraint.kind == "schema":
+            # JSON escapes control characters, so these could match only in the white space that
+            # a relay's upstream may lay it out with.
+            stops = [stop for stop in self.stop if min(stop) >= " "]
+            object.__setattr__(self, "stop", stops)
         for stop in self.stop:
             if not self.choices or any(stop in choice for choice in self.choices):
                 raise field_error("stop", f"{stop!r} would cut a reply short of `{param}`")

@@ -7,7 +7,7 @@ from pydantic import Field, Json
 from schemas.constraints import JsonSchema
 from schemas.wire import Wire
 
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 
 # No character of a name needs escaping in any model's format for calls.
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]

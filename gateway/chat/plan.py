@@ -23,7 +23,10 @@ class CallPlan:
     format: CallFormat
     parameters: Mapping[str, Any]
     """The schema of each function that may be called."""
-    grammar: Grammar
+    names: Grammar | None
+    """The grammar of a call up to its arguments. None if there is only one function."""
+    separator: str
+    """What the model writes after a call to start another. Empty if a reply has only one."""
     triggers: Sequence[str]
     """Text in an answer that starts a call."""
     is_required: bool

@@ -2,20 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gateway.constraints.layout import JSON, PARAMETER_END, TAGGED_PARAMETERS, Layout
 
 _PARAMETER = re.compile(rf"<parameter=([^\n]*)>\n(.*?){PARAMETER_END}", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class WrittenCall:
-    name: str
-    arguments: str | dict[str, str]
-    """JSON text, or else each parameter's text, which has no type yet."""
 
 
 @dataclass(frozen=True)
@@ -34,35 +26,41 @@ class CallFormat:
     def opening(self, name: str) -> str:
         return self.before_name + name + self.after_name
 
-    def full_triggers(self, names: Sequence[str]) -> list[str]:
-        # Without the space, which belongs to the token that follows.
-        return [self.opening(name).rstrip(" ") for name in names]
+    def head(self, name: str) -> str:
+        """A call's opening, up to the token boundary before its arguments.
+
+        A space at the opening's end is left out, because it starts the next token, as in ` {"`.
+        """
+        return self.opening(name).rstrip(" ")
+
+    @property
+    def gap(self) -> str:
+        """What lies between a call's head and its arguments."""
+        return self.opening("").removeprefix(self.head(""))
 
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         return f"{self.opening(name)}{self.layout.spell(arguments)}{self.end}"
 
-    def read(self, text: str) -> Iterator[WrittenCall]:
-        """The complete calls in a text that follows the grammar, but may be cut short."""
-        head = re.compile(f"{re.escape(self.before_name)}(.+?){re.escape(self.after_name)}")
-        position = 0
-        while opened := head.match(text, position):
-            arguments, position = self._read_arguments(text, opened.end())
-            if not text.startswith(self.end, position):
-                return
-            yield WrittenCall(opened[1], arguments)
-            position += len(self.end) + len(self.separator or "")
+    def read_name(self, head: str) -> str:
+        after_name = self.after_name.removesuffix(self.gap)
+        return head.removeprefix(self.before_name).removesuffix(after_name)
 
-    def _read_arguments(self, text: str, start: int) -> tuple[str | dict[str, str], int]:
+    def whole_arguments(self, text: str) -> str | None:
+        """The arguments that a text starts with, or None if it stops before the call's end."""
+        position = 0
         if self.layout.parameter:
-            parameters = {}
-            while found := _PARAMETER.match(text, start):
-                parameters[found[1]], start = found[2], found.end()
-            return parameters, start
-        try:
-            _, end = json.JSONDecoder().raw_decode(text, start)
-        except ValueError, RecursionError:
-            return "", len(text)
-        return text[start:end], end
+            while found := _PARAMETER.match(text, position):
+                position = found.end()
+        else:
+            try:
+                _, position = json.JSONDecoder().raw_decode(text)
+            except ValueError, RecursionError:
+                return None
+        return text[:position] if text.startswith(self.end, position) else None
+
+    def read_arguments(self, text: str) -> str | dict[str, str]:
+        """JSON text as it is, or else each tagged parameter's text, which has no type yet."""
+        return dict(_PARAMETER.findall(text)) if self.layout.parameter else text
 
 
 HERMES = CallFormat("<tool_call>", '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")

@@ -5,8 +5,9 @@ import json
 import openai
 import pytest
 
-from gateway.tools.calls import calls_ebnf, read_calls
+from gateway.tools.calls import read_call
 from gateway.tools.formats import HERMES, LLAMA, NATIVE_FORMATS, QWEN_TAGS
+from gateway.tools.grammars import arguments_ebnf
 from schemas.errors import BackendError, InvalidRequestError
 from tests.support.grammars import Language
 from tests.support.puppet import Puppet
@@ -112,11 +113,11 @@ async def test_a_stop_string_does_not_match_inside_a_call(puppet):
 
 def test_tagged_parameters_are_unambiguous():
     parameters = tool("f", a={"type": ["string", "boolean"]})["function"]["parameters"]
-    language = Language(calls_ebnf((NATIVE_FORMATS.index(QWEN_TAGS), {"f": parameters}, False)))
-    written = QWEN_TAGS.opening("f") + "<parameter=a>\n{}\n</parameter>\n" + QWEN_TAGS.end
-    assert written.format("x\n</parameter>") not in language
-    assert written.format("True") in language
-    (call,) = read_calls(QWEN_TAGS, {"f": parameters}, written.format("True"))
+    language = Language(arguments_ebnf((NATIVE_FORMATS.index(QWEN_TAGS), parameters, "", "")))
+    written = "<parameter=a>\n{}\n</parameter>\n"
+    assert written.format("x\n</parameter>") + QWEN_TAGS.end not in language
+    assert written.format("True") + QWEN_TAGS.end in language
+    call = read_call(QWEN_TAGS, "f", parameters, written.format("True"))
     assert call["arguments"] == '{"a": true}'
 
 
@@ -165,15 +166,15 @@ async def test_a_parameters_name_cannot_hold_a_control_token(loader, tokenizer):
 )
 def test_a_tagged_parameter_gets_the_type_that_its_schema_allows(schema, text, value):
     parameters = tool("f", x=schema, y={"type": "integer"})["function"]["parameters"]
-    written = QWEN_TAGS.write("f", {"x": text, "y": 1})
+    written = QWEN_TAGS.layout.spell({"x": text, "y": 1})
     for each in (parameters, {"anyOf": [parameters]}):
-        (call,) = read_calls(QWEN_TAGS, {"f": each}, written)
+        call = read_call(QWEN_TAGS, "f", each, written)
         assert json.loads(call["arguments"]) == {"x": value, "y": 1}
 
 
 def test_arguments_that_break_the_schema_are_never_returned():
     with pytest.raises(BackendError, match="break its schema"):
-        read_calls(HERMES, {"add": ADD["function"]["parameters"]}, HERMES.write("add", {"a": 1}))
+        read_call(HERMES, "add", ADD["function"]["parameters"], '{"a": 1}')
 
 
 def test_a_thought_and_two_calls_in_one_stream(loader, tokenizer):

@@ -1,0 +1,43 @@
+"""The grammars of a call's two stages: the function's name, and then its arguments."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gateway.constraints.ebnf import Rules, UnenforceableError, literal
+from gateway.constraints.json_grammar import schema_rule
+from gateway.constraints.validation import validator
+from gateway.tools.formats import NATIVE_FORMATS, CallFormat
+
+
+def names_ebnf(shape: CallFormat, names: Iterable[str]) -> str:
+    """The grammar of the head of a call of any of the functions."""
+    after_name = shape.head("").removeprefix(shape.before_name)
+    options = " | ".join(map(literal, names))
+    return f"root ::= {literal(shape.before_name)} name {literal(after_name)}\nname ::= {options}"
+
+
+def arguments_ebnf(source: tuple[int, Any, str, str]) -> str:
+    """The grammar of a lead, one call's arguments and the call's end. It runs in the sandbox.
+
+    Takes the format's place in `NATIVE_FORMATS`, the schema, the lead, and a separator that may
+    follow the call.
+    """
+    place, schema, lead, separator = source
+    shape, rules = NATIVE_FORMATS[place], Rules()
+    validator(schema)
+    arguments = schema_rule(rules, schema, shape.layout, only_objects=True)
+    call = f"{literal(lead)} {arguments} {literal(shape.end)}"
+    return rules.text(f"{call} {literal(separator)}?" if separator else call)
+
+
+def schema_faults(place: int, schemas: Iterable[Any]) -> list[str | None]:
+    """For each schema, why it can't be enforced in that format, if so. It runs in the sandbox."""
+    faults: list[str | None] = []
+    for schema in schemas:
+        try:
+            arguments_ebnf((place, schema, "", ""))
+        except UnenforceableError as error:
+            faults.append(str(error))
+        else:
+            faults.append(None)
+    return faults
