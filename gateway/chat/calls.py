@@ -33,7 +33,6 @@ async def call_plan(model: LanguageModel, request: ChatRequest) -> CallPlan | No
     parameters = {function.name: function.parameters for function in functions}
     names = None
     if len(parameters) > 1:
-        await screen(model.constraints, shape, parameters)
         names = await prepared(model, Grammar(names_ebnf(shape, parameters)), "tools")
     # Constrained text could itself start with the bare marker, unless it is JSON.
     marker = shape.marker if constraint is None or constraint.kind == "schema" else None
@@ -45,8 +44,10 @@ async def call_plan(model: LanguageModel, request: ChatRequest) -> CallPlan | No
         triggers=[marker] if marker else list(map(shape.head, parameters)),
         is_required=request.requires_call,
     )
-    if names is None:
+    if names is None and plan.is_required:  # The reply can't start without this grammar.
         await _arguments_grammar(model, plan, functions[0].name)
+    else:
+        await screen(model.constraints, shape, parameters)
     return plan
 
 

@@ -3,17 +3,21 @@
 import asyncio
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, cast
 
+from pydantic_core import to_json
 from transformers import PreTrainedTokenizerBase
 
 from backends.base import Backend
+from backends.tickets import current_ticket
 from backends.vision import Prompt, VisionProcessor
 from backends.vocabulary import Vocabulary, mid_text_encodings
 from gateway.chat.messages import template_inputs
 from gateway.chat.template import TemplateFacts
+from gateway.chat.tool_prompts import ToolPromptEncoder
 from gateway.tools.prompted import Messages
 from schemas.chat import THINKING_SWITCHES, ChatRequest
 from schemas.errors import ContextLengthError, InvalidRequestError, first_line
@@ -61,6 +65,7 @@ class Prompter:
         tags = [text for text in tokenizer.get_added_vocab() if not text.isspace()]
         self._added_token = re.compile("|".join(map(re.escape, tags)) or "(?!)")
         self._added_token_start = re.compile(f"(?={self._added_token.pattern}).", re.DOTALL)
+        self._with_tools = ToolPromptEncoder(tokenizer)
         # Each call sets on the shared tokenizer whether control tokens are parsed.
         self._lock = threading.RLock()
 
@@ -85,10 +90,16 @@ class Prompter:
                 param="model",
             )
         messages, tools = template_inputs(request, self._facts, takes_images=self.takes_images)
+        encode = None
+        if request.callable_functions:
+            # A hit shows in the time, so cached tokens are shared as cached prompts are.
+            scope = (current_ticket().tenant, request.cache_salt) if request.cache_prompt else None
+            encode = partial(self._with_tools.encode, scope)
         prompt = self._render(
             messages,
             self._template_variables(request),
             "messages",
+            encode,
             tools=tools,
             add_generation_prompt=request.opens_turn,
             continue_final_message=request.continue_final_message,
@@ -107,9 +118,16 @@ class Prompter:
         )
 
     def _render(
-        self, messages: Messages, variables: dict[str, Any], param: str, **options: Any
+        self,
+        messages: Messages,
+        variables: dict[str, Any],
+        param: str,
+        encode: Callable[..., list[int]] | None = None,
+        /,
+        **options: Any,
     ) -> Prompt:
-        self.check_characters(self._texts([messages, options.get("tools"), variables]), param)
+        tools = self._tool_texts(options.get("tools"))
+        self.check_characters(chain(self._texts([messages, variables]), tools), param)
         has_images = any(isinstance(message["content"], list) for message in messages)
         try:
             if self._vision and has_images:
@@ -117,19 +135,22 @@ class Prompter:
                 read = {name: variables[name] for name in variables.keys() & self._variables}
                 return self._vision.encode(self._inert(messages), **self._inert(options | read))
             with self._lock:
-                tokens = self._tokenizer.apply_chat_template(
-                    messages,
-                    sanitize_control_tokens=True,
-                    return_dict=False,
-                    tokenizer_kwargs={"verbose": False},
-                    **options,
-                    **variables,
-                )
+                tokens = (encode or self._encode)(messages, **options, **variables)
         except Exception as error:  # A template is a program, and can raise anything.
             refuser = "processor" if has_images else "chat template"
             message = f"The model's {refuser} refused the {param}: {first_line(error)}"
             raise InvalidRequestError(message, param=param) from error
-        return Prompt(cast(list[int], tokens))
+        return Prompt(tokens)
+
+    def _encode(self, messages: Messages, **options: Any) -> list[int]:
+        tokens = self._tokenizer.apply_chat_template(
+            messages,
+            sanitize_control_tokens=True,
+            return_dict=False,
+            tokenizer_kwargs={"verbose": False},
+            **options,
+        )
+        return cast(list[int], tokens)
 
     def _inert(self, value: Any) -> Any:
         """The value with an invisible break in each control token, which then stays text."""
@@ -190,6 +211,12 @@ class Prompter:
                 if found := self._added_token.search(key):
                     raise InvalidRequestError(f"A key can't hold the control token {found[0]}.")
                 yield from self._texts(item)
+
+    def _tool_texts(self, tools: list[dict[str, Any]] | None) -> Iterable[str]:
+        """Texts that stand for the tools' length. One JSON text is far quicker than a walk."""
+        if tools and self._with_tools.is_plain(written := to_json(tools)):
+            return [written.decode()]
+        return self._texts(tools)
 
     def check_characters(self, texts: Iterable[str], param: str) -> None:
         """Refuses, without tokenising it, a text that even the longest tokens couldn't fit."""

@@ -1,5 +1,6 @@
 """The grammars of a call's two stages: the function's name, and then its arguments."""
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,9 +31,13 @@ def arguments_ebnf(source: tuple[int, Any, str, str]) -> str:
     return rules.text(f"{call} {literal(separator)}?" if separator else call)
 
 
-def schema_faults(place: int, schemas: Iterable[Any]) -> list[str | None]:
-    """For each schema, why it can't be enforced in that format, if so. It runs in the sandbox."""
+def schema_faults(place: int, schemas: Iterable[Any], seconds: float) -> list[str | None]:
+    """For each schema, why it can't be enforced in that format, if so. It runs in the sandbox.
+
+    The list ends early once `seconds` of CPU time are spent.
+    """
     faults: list[str | None] = []
+    deadline = time.process_time() + seconds
     for schema in schemas:
         try:
             arguments_ebnf((place, schema, "", ""))
@@ -40,4 +45,6 @@ def schema_faults(place: int, schemas: Iterable[Any]) -> list[str | None]:
             faults.append(str(error))
         else:
             faults.append(None)
+        if time.process_time() >= deadline:
+            break
     return faults

@@ -1,12 +1,20 @@
 """Tools for a model whose template knows of none: they are described, and recorded, as text."""
 
+import hashlib
 import json
+import threading
 from collections.abc import Sequence
 from typing import Any
 
+from cachetools import LRUCache, cached
+from pydantic_core import to_json
+
+from backends.tickets import current_ticket
 from gateway.tools.formats import HERMES
 
 Messages = list[dict[str, Any]]
+
+_CACHED_CHARACTERS = 2**22
 
 _INSTRUCTIONS = """You can call these tools:
 {tools}
@@ -33,7 +41,7 @@ def with_tools_as_text(
             plain.append({"role": "user", "content": result})
     if not tools:
         return plain
-    text = _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+    text = _instructions(tools)
     first, *rest = plain
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
@@ -42,6 +50,16 @@ def with_tools_as_text(
     if isinstance(parts := first["content"], list):
         return [first | {"content": [{"type": "text", "text": f"{text}\n\n"}, *parts]}, *rest]
     return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _cache_key(tools: Sequence[dict[str, Any]]) -> tuple[str, bytes]:
+    return current_ticket().tenant, hashlib.sha256(to_json(tools)).digest()
+
+
+@cached(LRUCache(_CACHED_CHARACTERS, len), _cache_key, threading.Lock())
+def _instructions(tools: Sequence[dict[str, Any]]) -> str:
+    """The text that describes the tools. Hundreds of them take milliseconds to write out."""
+    return _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
 
 
 def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,13 @@ import json
 
 import openai
 import pytest
+from pydantic import ValidationError
 
 from gateway.tools.calls import read_call
 from gateway.tools.formats import HERMES, LLAMA, NATIVE_FORMATS, QWEN_TAGS
 from gateway.tools.grammars import arguments_ebnf
 from schemas.errors import BackendError, InvalidRequestError
+from schemas.tools import Function
 from tests.support.grammars import Language
 from tests.support.puppet import Puppet
 from tests.support.servers import serving, user
@@ -98,6 +100,37 @@ async def test_with_a_response_format_the_reply_is_that_or_a_call(puppet):
     assert (await puppet.says(text, **both)).text == text
     reply = await puppet.says(puppet.format.write(*SUM), **both)
     assert (reply.text, calls_of(reply)) == ("", [SUM])
+
+
+async def test_a_required_call_comes_instead_of_a_response_format(puppet):
+    shape = {"type": "json_schema", "json_schema": {"name": "final", "schema": {"type": "object"}}}
+    ask = {"tools": [ADD, GREET], "tool_choice": "required", "response_format": shape}
+    reply = await puppet.says(puppet.format.write(*SUM), **ask)
+    assert (reply.text, calls_of(reply), reply.finish_reason) == ("", [SUM], "tool_calls")
+
+
+async def test_a_stop_that_json_cannot_hold_is_served_beside_a_schema(puppet):
+    text = json.dumps({"name": "a\nObservation: b"})
+    ask = {"guided_json": GREET["function"]["parameters"], "stop": ["\nObservation:", "\n"]}
+    reply = await puppet.says(text, **ask)
+    assert (reply.text, reply.finish_reason) == (text, "stop")
+    # A relay sends this list on, to a server whose JSON may have line breaks.
+    assert puppet.rehearse(text, **ask).stop == []
+    with pytest.raises(ValidationError, match="would cut"):
+        puppet.rehearse(text, **ask | {"stop": ["Observation:"]})
+
+
+@pytest.mark.parametrize(
+    ("parameters", "reason"),
+    [
+        ({"type": "object", "default": json.loads("[" * 70 + "]" * 70)}, "levels deep"),
+        ({"type": "object", "default": [0] * 100_000}, "at most 262144 characters"),
+        ({"name": "f", "schema": {"type": "object"}}, "is a wrapper"),
+    ],
+)
+def test_parameters_have_the_limits_of_any_schema(parameters, reason):
+    with pytest.raises(ValidationError, match=reason):
+        Function(name="f", parameters=parameters)
 
 
 async def test_a_call_inside_constrained_text_is_only_text(puppet):
