@@ -14,8 +14,10 @@ from backends.sandbox import Sandbox
 from backends.tickets import current_ticket
 from gateway.constraints.ebnf import Rules, UnenforceableError, character_class, literal
 from gateway.constraints.json_grammar import schema_rule
-from gateway.constraints.regex import EVERYTHING, parse
-from gateway.constraints.texts import Spelling, Text, text_rule
+from gateway.constraints.text.characters import EVERYTHING
+from gateway.constraints.text.patterns import parse
+from gateway.constraints.text.spelling import Spelling
+from gateway.constraints.text.texts import Text, text_rule
 from gateway.constraints.validation import validator
 from schemas.errors import InvalidRequestError
 

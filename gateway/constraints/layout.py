@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.constraints.ebnf import Rules, UnenforceableError, literal
-from gateway.constraints.texts import JSON_STRING, Spelling
+from gateway.constraints.text.spelling import JSON_STRING, Spelling
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import jsonschema_rs
 
 from gateway.constraints.ebnf import UnenforceableError
-from gateway.constraints.string_formats import STRING_FORMATS
+from gateway.constraints.text.formats import STRING_FORMATS
 from schemas.errors import first_line
 
 _DEFINITIONS = "urn:definitions"

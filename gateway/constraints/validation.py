@@ -6,6 +6,7 @@ from typing import Any
 import jsonschema_rs
 
 from gateway.constraints.ebnf import UnenforceableError
+from gateway.constraints.text.dialects import for_validator
 
 _DRAFTS = (
     jsonschema_rs.Draft202012Validator,
@@ -22,6 +23,33 @@ class _Annotation:
 
 # Draft 7 lets a validator assert these, and later drafts don't.
 _ANNOTATIONS = dict.fromkeys(("contentEncoding", "contentMediaType"), _Annotation)
+_DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
+# Their keys are names that a user chose, and so may be `pattern` or `const`.
+_NAMING_KEYWORDS = frozenset(
+    {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
+)
+
+
+def with_strict_patterns(schema: Any) -> Any:
+    """A copy of the schema in which jsonschema_rs reads each pattern as the grammar does."""
+    if isinstance(schema, list):
+        return [with_strict_patterns(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    strict: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if keyword == "pattern" and isinstance(value, str):
+            strict[keyword] = for_validator(value)
+        elif keyword in _NAMING_KEYWORDS and isinstance(value, dict):
+            strict[keyword] = members = {}
+            for name, each in value.items():
+                key = for_validator(name) if keyword == "patternProperties" else name
+                member = with_strict_patterns(each)
+                # Two spellings of one pattern both apply.
+                members[key] = {"allOf": [members[key], member]} if key in members else member
+        else:
+            strict[keyword] = value if keyword in _DATA_KEYWORDS else with_strict_patterns(value)
+    return strict
 
 
 def validator(schema: Any) -> jsonschema_rs.Validator:
@@ -29,7 +57,7 @@ def validator(schema: Any) -> jsonschema_rs.Validator:
     builders: list[Any] = list(_DRAFTS)
     if isinstance(schema, dict) and "json-schema.org/draft" in str(schema.get("$schema")):
         builders.insert(0, jsonschema_rs.validator_for)
-    errors = []
+    schema, errors = with_strict_patterns(schema), []
     for build in builders:
         try:
             built: jsonschema_rs.Validator = build(

@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 
 from gateway.constraints.compiler import from_gbnf, regex_ebnf, schema_ebnf
 from gateway.constraints.ebnf import Rules, UnenforceableError
-from gateway.constraints.lengths import lengthened, shortened
-from gateway.constraints.regex import parse, widths
-from gateway.constraints.string_formats import STRING_FORMATS
-from gateway.constraints.texts import Spelling, Text, text_rule
+from gateway.constraints.text.formats import STRING_FORMATS
+from gateway.constraints.text.lengths import lengthened, shortened
+from gateway.constraints.text.patterns import parse
+from gateway.constraints.text.regex import widths
+from gateway.constraints.text.spelling import Spelling
+from gateway.constraints.text.texts import Text, text_rule
 from gateway.constraints.validation import violation
 from tests.support.grammars import Language
 
@@ -167,8 +169,7 @@ def test_what_is_out_of_reach(schema, text):
         ({"$id": "urn:a", "$defs": {"x": {}}, "$ref": "#/$defs/x"}, "$ref"),
         ({"contains": INTEGER}, "contains"),
         ({"unevaluatedProperties": False}, "unevaluatedProperties"),
-        ({"pattern": "(?=a)b"}, "pattern"),
-        ({"pattern": r"\bword"}, "pattern"),
+        ({"pattern": r"(a)\1"}, "pattern"),
         ({"format": "regex"}, "format"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"type": "integer", "multipleOf": 9973}, "multipleOf"),

@@ -5,7 +5,7 @@ With one repetition in the expression, no match of that length is lost.
 
 from dataclasses import replace
 
-from gateway.constraints.regex import Alternation, Concatenation, Regex, Repetition, widths
+from gateway.constraints.text.regex import Alternation, Concatenation, Regex, Repetition, widths
 
 # A repeated group gets at least this many characters each time, so that it can hold a word.
 _USEFUL_GROUP = 16

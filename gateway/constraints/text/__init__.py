@@ -1,0 +1,1 @@
+"""Grammars for text: patterns, formats and lengths."""
