@@ -12,6 +12,7 @@ from gateway.chat.demands import prepared
 from gateway.chat.model import LanguageModel
 from gateway.chat.plan import CallPlan
 from gateway.chat.turn import Turn
+from gateway.constraints.guard import Checks
 from gateway.tools.calls import read_call
 from gateway.tools.formats import HERMES, NATIVE_FORMATS
 from gateway.tools.grammars import arguments_ebnf, names_ebnf
@@ -102,10 +103,12 @@ async def _write_arguments(
 
 async def _arguments_grammar(model: LanguageModel, plan: CallPlan, name: str) -> Grammar:
     place = NATIVE_FORMATS.index(plan.format)
-    source = place, plan.parameters[name], _lead(plan, name), plan.separator
+    schema, lead = plan.parameters[name], _lead(plan, name)
+    source = place, schema, lead, plan.separator
     try:
-        grammar = await model.constraints.grammar(arguments_ebnf, source, "tools")
-        return await prepared(model, grammar, "tools")
+        ebnf, loose = await model.constraints.written(arguments_ebnf, source, "tools")
+        checks = Checks(schema, loose, len(lead.encode()))
+        return await prepared(model, checks.grammar(ebnf), "tools")
     except InvalidRequestError as error:
         if error.param != "tools":
             raise

@@ -14,7 +14,7 @@ from gateway.constraints.compiler import (
     with_prefix_and_others,
 )
 from gateway.constraints.ebnf import Loose
-from gateway.constraints.guard import Checks, GuardedGrammar
+from gateway.constraints.guard import Checks
 from schemas.constraints import Constraint
 from schemas.errors import InvalidRequestError
 
@@ -35,9 +35,9 @@ async def answer_grammar(
         ebnf = await model.constraints.written(regex_ebnf, source, param)
     else:
         ebnf, loose = await model.constraints.written(guarded_ebnf, source, param)
-    grammar = await prepared(model, with_prefix_and_others(Grammar(ebnf), prefix, triggers), param)
     checks = Checks(source, loose, len(prefix.encode()), triggers)
-    return GuardedGrammar(grammar.ebnf, checks) if loose else grammar
+    grammar = checks.grammar(with_prefix_and_others(ebnf, prefix, triggers))
+    return await prepared(model, grammar, param)
 
 
 async def prepared(model: LanguageModel, grammar: Grammar, param: str) -> Grammar:

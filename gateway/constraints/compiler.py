@@ -9,7 +9,6 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from backends.base import Grammar
 from backends.sandbox import Sandbox
 from backends.tickets import current_ticket
 from gateway.constraints.ebnf import Loose, Rules, UnenforceableError, character_class, literal
@@ -43,9 +42,6 @@ class ConstraintCompiler:
         self._sandbox = sandbox
         cache: LRUCache[object, _Written] = LRUCache(_CACHE_CHARACTERS, lambda entry: entry.size)
         self._cached = cached(cache, condition=threading.Condition())(self._write)
-
-    async def grammar(self, write: Callable[[Any], str], source: Any, param: str) -> Grammar:
-        return Grammar(await self.written(write, source, param))
 
     async def written[T](self, write: Callable[[Any], T], source: Any, param: str) -> T:
         """`source` is JSON data, which `write` turns into EBNF and what goes with it."""
@@ -101,10 +97,10 @@ def guarded_ebnf(schema: Any) -> tuple[str, Loose]:
     return rules.text(schema_rule(rules, schema)), rules.loose
 
 
-def with_prefix_and_others(grammar: Grammar, prefix: str, others: Sequence[str]) -> Grammar:
+def with_prefix_and_others(ebnf: str, prefix: str, others: Sequence[str]) -> str:
     """The grammar's texts after `prefix`, and the `others` as they are."""
     if not prefix and not others:
-        return grammar
-    renamed = _ROOT.sub(lambda found: found[1] or "given-root", grammar.ebnf)
+        return ebnf
+    renamed = _ROOT.sub(lambda found: found[1] or "given-root", ebnf)
     options = [f"{literal(prefix)} given-root", *map(literal, others)]
-    return Grammar(f"root ::= {' | '.join(options)}\n{renamed}")
+    return f"root ::= {' | '.join(options)}\n{renamed}"

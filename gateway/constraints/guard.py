@@ -27,6 +27,10 @@ class Checks:
     others: Sequence[str] = ()
     """Texts that it allows in place of the value."""
 
+    def grammar(self, ebnf: str) -> Grammar:
+        """One that brings these checks along, if there are any."""
+        return GuardedGrammar(ebnf, self) if self.loose else Grammar(ebnf)
+
 
 @dataclass(frozen=True)
 class GuardedGrammar(Grammar):

@@ -45,7 +45,7 @@ class Relay:
         if (constraint := request.constraint) and constraint.kind == "schema":
             schemas.append((constraint.param, constraint.source))
         for param, schema in schemas:  # Otherwise no answer could be checked.
-            await self.checks.grammar(check_schema, schema, param)
+            await self.checks.written(check_schema, schema, param)
         await self.backend.require_one()
         return _RelayedReply(self, request, body)
 

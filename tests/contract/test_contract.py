@@ -123,6 +123,14 @@ def test_a_choice_ends_as_soon_as_it_is_determined(chat):
     assert reply["completion_tokens"] == len(model.vocabulary.encode(reply["text"]))
 
 
+def test_a_repeated_item_is_drawn_again(chat):
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 9}, "uniqueItems": True}
+    prompt = 'Copy ["red", "red", "red"]: ["red", "red", "red"]\nCopy ["red", "red", "red"]: '
+    fields = {"guided_json": schema | {"minItems": 3, "maxItems": 3}, "max_tokens": 40}
+    items = json.loads(complete(chat, prompt=prompt, **fields)["text"])
+    assert (items[0], len(set(items))) == ("red", 3)
+
+
 def test_a_schema_a_regex_and_a_grammar(chat):
     fields = {"age": {"type": "integer", "maximum": 99}, "pet": {"enum": ["cat", "dog"]}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}

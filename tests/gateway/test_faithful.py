@@ -111,6 +111,16 @@ async def test_no_key_comes_twice(writer, schema):
     assert (await writer.writes(schema, texts)).text == '{"b": 1, "a": 2}'
 
 
+async def test_a_tools_arguments_are_checked_too(writer):
+    def call(*tags):
+        return f"<tool_call>\n{dumps({'name': 'f', 'arguments': {'tags': tags}})}\n</tool_call>"
+
+    functions = [{"name": name, "parameters": record(tags=SET)} for name in "fg"]
+    tools = [{"type": "function", "function": each} for each in functions]
+    reply = await writer.says({call("a", "a"): 0.9, call("a", "b"): 0.1}, tools=tools)
+    assert [each["function"]["arguments"] for each in reply.calls] == ['{"tags": ["a", "b"]}']
+
+
 async def test_an_array_is_empty_only_if_the_model_means_that(writer):
     texts = {'[\n  "fig"\n]': 0.9, "[]": 0.09, '["fig"]': 0.01}
     assert (await writer.writes(SET, texts)).text == '["fig"]'
