@@ -119,7 +119,7 @@ async def test_an_impossible_schema_is_refused_before_the_reply_starts(puppet, o
 
 
 async def test_a_call_that_is_certain_is_compiled_before_the_reply_starts(puppet):
-    endless = tool("long", text={"type": "string", "minLength": 200_000})
+    endless = tool("long", items={"type": "array", "minItems": 200_000})
     with pytest.raises(InvalidRequestError, match=r"parameters of `long`, .*can't end within"):
         await chat(puppet.model, puppet.rehearse("", tools=[endless], tool_choice="required"))
 

@@ -146,7 +146,7 @@ async def test_a_stop_string_does_not_match_inside_a_call(puppet):
 
 def test_tagged_parameters_are_unambiguous():
     parameters = tool("f", a={"type": ["string", "boolean"]})["function"]["parameters"]
-    language = Language(arguments_ebnf((NATIVE_FORMATS.index(QWEN_TAGS), parameters, "", "")))
+    language = Language(arguments_ebnf((NATIVE_FORMATS.index(QWEN_TAGS), parameters, "", ""))[0])
     written = "<parameter=a>\n{}\n</parameter>\n"
     assert written.format("x\n</parameter>") + QWEN_TAGS.end not in language
     assert written.format("True") + QWEN_TAGS.end in language
@@ -176,8 +176,8 @@ async def test_results_come_back_in_later_turns_as_text(puppet):
 
 
 async def test_a_schema_that_cannot_be_enforced_names_its_tool(puppet):
-    tags = tool("tag", tags={"type": "array", "uniqueItems": True})
-    with pytest.raises(InvalidRequestError, match=r"`tag`.*`uniqueItems` at #/properties/tags"):
+    tags = tool("tag", tags={"not": {}})
+    with pytest.raises(InvalidRequestError, match=r"`tag`.*no object satisfies"):
         await puppet.says("", tools=[ADD, tags])
 
 
