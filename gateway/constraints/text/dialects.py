@@ -34,7 +34,8 @@ _POSIX = "|".join(map(re.escape, _POSIX_CLASSES))
 _PART = re.compile(
     rf"""(?P<escape>{_ESCAPE}) | \[\^\]
     | (?P<opener>\[\^?) (?P<members>\]?+(?:{_POSIX}|\\[\s\S]|[^\]\\])*+) \]
-    | \(\?P?<(?=\w) | \(\?P=(?P<name>\w+)\) | \{{,(?P<most>\d*)\}} | \{{\d+,?\d*\}} | [{{}}\]]""",
+    | \(\?P?<(?=\w) | \(\?P=(?P<name>\w+)\) | \{{,(?P<most>\d*)\}} | \{{\d+,?\d*\}}
+    | \(\?(?P<on>[aimsux]*)(?:-(?P<off>[imsx]+))?[:)] | [(){{}}\].]""",
     re.VERBOSE,
 )
 _SHORTHAND = r"\\[dDsSwW]|\\[pP](?:\{[^{}]*\}|[A-Za-z])"
@@ -48,6 +49,7 @@ _FOR_VALIDATOR = {
     "}": r"\}",
     "]": r"\]",
     "(?P<": "(?<",
+    "(?a)": "",
     r"\A": r"(?<![\s\S])",
     r"\Z": r"(?![\s\S])",
     r"\z": r"(?![\s\S])",
@@ -55,17 +57,33 @@ _FOR_VALIDATOR = {
     r"\b": r"(?:(?<=\w)(?!\w)|(?<!\w)(?=\w))",
     r"\B": r"(?:(?<=\w)(?=\w)|(?<!\w)(?!\w))",
 }
+# Go and Java write `^(?i)`. Python wants the flags first.
+_ANCHORED_FLAGS = re.compile(r"\A\^(\(\?[is]+\))")
 _FOR_PYTHON = {"[^]": r"[\s\S]", "(?<": "(?P<"}
 
 
 def for_validator(pattern: str) -> str:
     """The pattern in JavaScript's strict syntax. Translating it again changes nothing."""
+    scopes: list[set[str]] = [set()]  # The flags of each open group.
 
     def translate(part: re.Match[str]) -> str:
+        if part[0].startswith("(") and not part["name"]:
+            flags = (scopes[-1] | set(part["on"] or "")) - set(part["off"] or "")
+            if part[0].endswith(")"):
+                scopes.pop()
+            scopes.append(flags)
+        elif part[0] == ")" and len(scopes) > 1:
+            scopes.pop()
+        # The validator reads the flag `s`, but its dot doesn't follow it.
+        if part[0] == "." and "s" in scopes[-1]:
+            return r"[\s\S]"
         if part[0] in _FOR_VALIDATOR:
             return _FOR_VALIDATOR[part[0]]
         if part["opener"]:
-            return f"{part['opener']}{_MEMBER.sub(_strict_member, part['members'])}]"
+            members = _MEMBER.sub(_strict_member, part["members"])
+            if "x" in scopes[-1]:
+                members = members.replace(" ", r"\x20").replace("#", r"\x23")
+            return f"{part['opener']}{members}]"
         if part["name"]:
             return rf"\k<{part['name']}>"
         if part["most"] is not None:
@@ -107,7 +125,7 @@ def for_python(pattern: str) -> str:
             return _python_escape(part[0], "[{}]")
         return _FOR_PYTHON.get(part[0], part[0])
 
-    return _PART.sub(translate, for_validator(pattern))
+    return _PART.sub(translate, _ANCHORED_FLAGS.sub(r"\1^", for_validator(pattern)))
 
 
 def _python_escape(escape: str, brackets: str) -> str:

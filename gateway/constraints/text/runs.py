@@ -20,6 +20,8 @@ _MAX_RUN_RANGES = 16
 # Each character that can end a run needs its own copy of the run.
 _MAX_EXITS = 4
 _SHORTEST_RUN = 6
+LONGEST_EXACT_MINIMUM = 20
+"""A minimum that counts escapes needs a grammar of quadratic size."""
 
 
 @dataclass(frozen=True)
@@ -27,28 +29,35 @@ class Folded:
     states: dict[int, State]
     """The first is the start."""
     cost: float
-    counts_escapes: bool
-    """Whether a run holds characters that need escapes. No run can count those exactly."""
+    miscounts: bool
+    """Whether one of its runs can't count its escapes."""
+
+
+def miscounts(run: Run, spelling: Spelling) -> bool:
+    """Whether the run has escapes, and a bound that no small grammar can hold them to."""
+    has_bound = run.most is not None or run.least > LONGEST_EXACT_MINIMUM
+    return has_bound and spelling.plain(run.ranges) != run.ranges
 
 
 def fold(
-    states: Sequence[State], spelling: Spelling, max_cost: float, *, with_escapes: bool
+    states: Sequence[State], spelling: Spelling, max_cost: float, *, may_miscount: bool
 ) -> Folded | None:
-    """None if it costs too much. Characters that need escapes are in runs only `with_escapes`."""
+    """The states with their chains as runs, or None if they cost too much to compile."""
     queue, seen, folded = [0], {0}, {}
-    cost, counts_escapes = 0.0, False
+    cost, any_miscounts = 0.0, False
     for number in queue:
         state = states[number]
         for ranges in () if state.run else state.moves.values():
-            if with_escapes or spelling.plain(ranges) == ranges:
-                chain = _chain(states, number, ranges)
-                if chain and is_fast(chain, spelling):
-                    state = chain
-                    break
+            chain = _chain(states, number, ranges)
+            if not chain or not chain.run or not is_fast(chain, spelling):
+                continue
+            if may_miscount or not miscounts(chain.run, spelling):
+                state = chain
+                break
         folded[number] = state
         if state.run:
+            any_miscounts |= miscounts(state.run, spelling)
             has_escapes = spelling.plain(state.run.ranges) != state.run.ranges
-            counts_escapes |= has_escapes
             cost += _cost(state.run.ranges) * (_exits(state) + has_escapes)
         else:
             cost += _cost(union(span for ranges in state.moves.values() for span in ranges))
@@ -56,7 +65,7 @@ def fold(
             return None
         queue += [target for target in state.moves if target not in seen]
         seen.update(state.moves)
-    return Folded(folded, cost, counts_escapes)
+    return Folded(folded, cost, any_miscounts)
 
 
 def is_fast(state: State, spelling: Spelling) -> bool:

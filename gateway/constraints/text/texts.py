@@ -4,13 +4,13 @@ The first choice is an exact automaton. If that would be slow to compile, a guar
 more than the text does, as little more as it can. A grammar with no guard allows less, or refuses.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from gateway.constraints.ebnf import Loose, Rules, UnenforceableError
 from gateway.constraints.text.automaton import Run, State
-from gateway.constraints.text.characters import EVERYTHING
 from gateway.constraints.text.determinise import determinise
 from gateway.constraints.text.lengths import lengthened, shortened
 from gateway.constraints.text.regex import (
@@ -28,19 +28,18 @@ from gateway.constraints.text.regex import (
     widened,
     widths,
 )
-from gateway.constraints.text.runs import Folded, fold, is_fast
+from gateway.constraints.text.runs import LONGEST_EXACT_MINIMUM, Folded, fold, is_fast
 from gateway.constraints.text.spelling import Spelling
 from gateway.constraints.text.writer import AfterEscape, Writer
 
 # Costs are those of runs.py. A text gets a share of what its grammar has left.
 _GRAMMAR_COST = 3000
+_ALWAYS_LEFT = 1000
 _CHEAP_SHARE, _COSTLY_SHARE = 0.3, 0.7
-_ALWAYS_AFFORDABLE = 200
 # With no guard, the alternative to a slow grammar is a refusal.
 _UNGUARDED_COST = 9000
 _UNGUARDED_STATES = 200
-# A `minLength` that counts escapes takes a state for each character.
-_LONGEST_EXACT_MINIMUM = 20
+_LONGEST_UNROLLED = 20
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,8 @@ class Texts:
         self._cost_left: float = _GRAMMAR_COST
         self._determinise = cache(determinise)
         self._states = cache(self._find_states)
+        self._writer = cache(partial(Writer, rules))
+        self._loosened: dict[tuple[Text, Spelling], str] = {}
         self.rule = cache(self._write)
         """The name of the text's rule, or None if no text fits."""
 
@@ -91,25 +92,28 @@ class Texts:
         return write(text, spelling)
 
     def _guarded(self, text: Text, spelling: Spelling) -> str | None:
-        for wider, share, escapes in _attempts(text):
+        for wider, share, may_miscount in _attempts(text):
+            if (wider, spelling) in self._loosened:
+                self._rules.loosen(Loose.SCALARS)
+                return self._loosened[wider, spelling]
             if (states := self._states(wider, spelling)) == []:
                 return None
-            if states and (
-                folded := fold(states, spelling, self._cost(share), with_escapes=escapes)
-            ):
+            cost = self._cost(share)
+            if states and (folded := fold(states, spelling, cost, may_miscount=may_miscount)):
                 break
         else:
-            wider = Text()
-            folded = Folded({0: State(True, {0: EVERYTHING})}, 0, counts_escapes=False)
-        runs = [state.run for state in folded.states.values() if state.run]
-        counts_minimum = all(run.least <= 1 for run in runs)
-        if wider == text and not text.has_pattern and counts_minimum:
-            if folded.counts_escapes:
+            self._rules.loosen(Loose.SCALARS)
+            return self.rule(Text(), spelling)
+        if not text.has_pattern and text.shortest <= LONGEST_EXACT_MINIMUM:
+            if folded.miscounts:
                 self._rules.loosen(Loose.LENGTHS)
             return self._automaton(folded, spelling, AfterEscape.UNCOUNTED)
-        if wider != text or folded.counts_escapes:
+        rule = self._automaton(folded, spelling, AfterEscape.RECOUNTED)
+        if wider != text or folded.miscounts:
             self._rules.loosen(Loose.SCALARS)
-        return self._automaton(folded, spelling, AfterEscape.RECOUNTED)
+            # Such as URIs that differ only in their `maxLength`.
+            self._loosened[wider, spelling] = rule
+        return rule
 
     def _unguarded(self, text: Text, spelling: Spelling) -> str | None:
         parts = text.parts()
@@ -118,15 +122,15 @@ class Texts:
                 raise UnenforceableError(f"it has {part.feature}")
         is_expression = len(text.matching) <= 1 and not text.missing
         is_expression &= not any(isinstance(part, Lookaround) for part in parts)
-        is_counted = text.longest is not None or text.shortest > _LONGEST_EXACT_MINIMUM
+        is_counted = text.longest is not None or text.shortest > LONGEST_EXACT_MINIMUM
         if is_counted and not text.has_pattern:
             counted = Repetition(ANY_CHARACTER, text.shortest, text.longest)
-            return Writer(self._rules, spelling).expression(counted)
+            return self._writer(spelling).expression(counted)
         if (states := self._states(text, spelling)) == []:
             return None
         cheap = self._cost(_CHEAP_SHARE)
-        for cost, with_escapes in ((cheap, False), (cheap, True), (_UNGUARDED_COST, False)):
-            folded = states and fold(states, spelling, cost, with_escapes=with_escapes)
+        for cost, may_miscount in ((cheap, False), (cheap, True), (_UNGUARDED_COST, False)):
+            folded = states and fold(states, spelling, cost, may_miscount=may_miscount)
             if folded and (
                 folded.cost <= cheap or len(folded.states) <= _UNGUARDED_STATES or not is_expression
             ):
@@ -135,15 +139,15 @@ class Texts:
             regex = lengthened(text.matching[0] if text.matching else ANYTHING, text.shortest)
             regex = regex if text.longest is None else shortened(regex, text.longest)
             if text.fits(regex):
-                return Writer(self._rules, spelling).expression(regex)
+                return self._writer(spelling).expression(regex)
         raise UnenforceableError("together with the other limits on this text, it is too intricate")
 
     def _cost(self, share: float) -> float:
-        return max(_ALWAYS_AFFORDABLE, share * self._cost_left)
+        return share * max(self._cost_left, _ALWAYS_LEFT)
 
     def _automaton(self, folded: Folded, spelling: Spelling, after_escape: AfterEscape) -> str:
         self._cost_left -= folded.cost
-        return Writer(self._rules, spelling).automaton(folded.states, after_escape)
+        return self._writer(spelling).automaton(folded.states, after_escape)
 
     def _find_states(self, text: Text, spelling: Spelling) -> list[State] | None:
         """The text's states, of which there are none if no text fits. None if they are too many."""
@@ -165,29 +169,24 @@ class Texts:
                 most = min((n for n in (most, text.longest) if n is not None), default=None)
             case _:
                 return None
-        # Short counts are left to an automaton, which can count escapes.
-        is_short = (least if most is None else most) <= _LONGEST_EXACT_MINIMUM
         if spelling.banned or (most is not None and least > most):
             return None
-        if is_short and (text.has_pattern or most is None):
+        # Short counts are left to an automaton, which can count escapes.
+        if most is None and least <= 1:
             return None
-        has_escapes = spelling.plain(ranges) != ranges
-        is_affordable = self._cost_left > _GRAMMAR_COST / 2
-        singles = 0
-        if has_escapes and is_affordable and least <= _LONGEST_EXACT_MINIMUM:
-            singles = max(least - 1, 0)
-        run = State(True, {}, Run(ranges, least - singles, most and most - singles))
-        states = [*(State(False, {number + 1: ranges}) for number in range(singles)), run]
-        return states if is_fast(run, spelling) else None
+        if most is not None and most <= _LONGEST_UNROLLED and text.has_pattern:
+            return None
+        state = State(True, {}, Run(ranges, least, most))
+        return [state] if is_fast(state, spelling) else None
 
 
 def _attempts(text: Text) -> Iterator[tuple[Text, float, bool]]:
-    """What to try, best first: a text, its share of the cost, and whether runs may hold escapes.
+    """What to try, best first: a text, its share of the cost, and whether runs may miscount.
 
     Maximums are given up first, since few replies reach them. Anything else is worth more time.
     """
     if not text.has_pattern:
-        yield text, _COSTLY_SHARE, True
+        yield text, math.inf, True
         return
     nearest, unbounded = text.widened(Widening.SUBSETS), text.widened(Widening.LONG_MAXIMUMS)
     yield nearest, _CHEAP_SHARE, False
