@@ -41,7 +41,8 @@ def with_strict_patterns(schema: Any) -> Any:
         if keyword == "pattern" and isinstance(value, str):
             strict[keyword] = for_validator(value)
         elif keyword in _NAMING_KEYWORDS and isinstance(value, dict):
-            strict[keyword] = members = {}
+            members: dict[str, Any] = {}
+            strict[keyword] = members
             for name, each in value.items():
                 key = for_validator(name) if keyword == "patternProperties" else name
                 member = with_strict_patterns(each)

@@ -146,7 +146,8 @@ def _ranges(kind: str, value: Any, flags: int) -> Ranges:
     if kind != "IN":
         ranges = cased(((value, value),))
         return complement(ranges) if kind == "NOT_LITERAL" else ranges
-    listed, classes = [], []
+    listed: list[tuple[int, int]] = []
+    classes: list[tuple[int, int]] = []
     for member, argument in value:
         if member.name == "CATEGORY":
             ranges = cased(_CLASSES[argument.name.rpartition("_")[2]])
