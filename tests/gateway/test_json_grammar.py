@@ -151,8 +151,8 @@ def test_formats(name, limit):
         (STRING, r'"\ud800"'),
         ({"maxLength": 5}, '"\t"'),
         (record(k=STRING) | {"discriminator": {"propertyName": "k"}}, "{}"),
-        (INTEGER, "1" * 20),
-        (NUMBER, "0." + "1" * 18),
+        (INTEGER, "1" * 79),
+        (NUMBER, "0." + "1" * 23),
         (record(a=INTEGER), '{"a":  1}'),
     ],
 )
