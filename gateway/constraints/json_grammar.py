@@ -141,15 +141,16 @@ class JsonGrammar:
     def _numeric(self, kind: str, case: Case) -> str | None:
         def bounds(inclusive: str, exclusive: str) -> tuple[Bound, ...]:
             return tuple(
-                Bound(_exact(value), keyword == exclusive)
+                Bound(_exact(value), keyword == exclusive, isinstance(value, float))
                 for keyword in (inclusive, exclusive)
                 for value in case.values(keyword)
             )
 
         divisors = tuple(map(_exact, [*case.values("multipleOf"), *[1] * (kind == "integer")]))
         lower, upper = bounds("minimum", "exclusiveMinimum"), bounds("maximum", "exclusiveMaximum")
+        may_have_point = kind != "integer" or not self.document.is_draft_4
         try:
-            return self._number(Number(lower, upper, divisors))
+            return self._number(Number(lower, upper, divisors, may_have_point))
         except UnenforceableError as error:
             raise case.having("multipleOf")[0].refusal("multipleOf", error) from error
 

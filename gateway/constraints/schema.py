@@ -5,6 +5,7 @@ become `allOf`, `anyOf` and `not`. A keyword that no grammar can enforce is refu
 """
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,6 +13,7 @@ import jsonschema_rs
 
 from gateway.constraints.ebnf import UnenforceableError
 from gateway.constraints.string_formats import STRING_FORMATS
+from gateway.constraints.validation import validator
 from schemas.errors import first_line
 
 _DEFINITIONS = "urn:definitions"
@@ -67,6 +69,12 @@ class Document:
             raise UnenforceableError(f"a keyword has a value of the wrong type: {cause}") from error
         names = {reference.rpartition("/")[2]: each for reference, each in self._targets.items()}
         self._registry = jsonschema_rs.Registry([(_DEFINITIONS, {"$defs": names})])
+
+    @cached_property
+    def is_draft_4(self) -> bool:
+        """Whether the validator may read the schema, or a part of it, by draft 4."""
+        is_whole = isinstance(validator(self._source), jsonschema_rs.Draft4Validator)
+        return is_whole or "/draft-04/" in str(self._source)
 
     def target(self, reference: str) -> Schema:
         return self._targets[reference]
