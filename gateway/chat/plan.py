@@ -7,6 +7,7 @@ from typing import Any
 
 from backends.base import BranchScores, Generation, Grammar
 from gateway.chat.model import LanguageModel
+from gateway.chat.option_tree import OptionTree
 from gateway.chat.reader import TextRules
 from gateway.tools.formats import CallFormat
 
@@ -31,11 +32,16 @@ class CallPlan:
 
 @dataclass(frozen=True)
 class ScoringPlan:
+    """A choice that is made by the probabilities of whole options."""
+
     options: Sequence[str]
     spellings: Sequence[Sequence[int]]
     """Each option's tokens, with the one that ends the turn."""
+    is_reported: bool
+    """Whether the reply lists every option's score. If not, only the contenders are scored."""
+    trees: dict[tuple[int, ...], OptionTree] = field(default_factory=dict)
     started: dict[tuple[int, ...], asyncio.Task[list[BranchScores]]] = field(default_factory=dict)
-    """By context, so that replies which didn't think apart are scored once."""
+    """Both are by context, so that replies which didn't think apart are scored once."""
 
 
 @dataclass(frozen=True, eq=False)

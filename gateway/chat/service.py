@@ -56,9 +56,9 @@ async def _plan(
     stop_tokens = _stop_tokens(model, request)
     constraint = request.constraint
     triggers = calls.triggers if calls else []
-    scoring = await scoring_plan(model, request, prefix)
+    scoring = await scoring_plan(model, request, prefix, may_call=calls is not None)
     needed = model.reasoning.forced_tokens if thought and model.reasoning else 0
-    if scoring:
+    if scoring and scoring.is_reported:
         longest = max(map(len, scoring.spellings))
         _require_room(
             model, prompt.tokens, needed + longest, "guided_choice", "the longest option needs"

@@ -158,11 +158,12 @@ def _scientific(rules: Rules, least: Fraction, most: Fraction) -> list[str]:
     spans = [(first, first), (first + 1, last - 1), (last, last)]
     if least == ten**first:
         spans = [(first, last - 1), (last, last)]
-    options = []
+    options: list[str] = []
     for low, high in spans if first <= last else ():
         span = max(least / ten**low, Fraction(1)), most / ten**high
-        for mantissa in digits.between(*span, below=10) if low <= high else ():
-            options.append(f"{mantissa} [eE] {rules.add(*_exponents(rules, low, high))}")
+        if low <= high:
+            exponent = rules.add(*_exponents(rules, low, high))
+            options += [f"{each} [eE] {exponent}" for each in digits.between(*span, below=10)]
     return options
 
 

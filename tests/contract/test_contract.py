@@ -184,7 +184,7 @@ def test_a_control_token_cant_spell_constrained_text(chat):
 
 
 def test_logprobs_under_a_constraint_are_raw_or_refused(chat, local):
-    ask = {"guided_choice": ["🦩", "🦩!"], "logprobs": 1}
+    ask = {"guided_regex": "🦩!?", "logprobs": 1}
     if not is_refused(chat, ["vllm", "sglang"], "logprobs", prompt=STORY, **ask):
         logprobs = complete(chat, **ask)["logprobs"]
         assert len(logprobs["tokens"]) >= 3

@@ -18,7 +18,7 @@ def test_the_counters_agree_with_the_replies(server):
     streams = [server.events(**ask, stream_options={"include_usage": True}) for _ in "ab"]
     usages = [events[-1]["usage"] for events in streams]
     pieces = sum(bool(text) for events in streams for text in contents(events))
-    usages.append(server.chat(guided_choice=["alpha beta gamma", "omega psi chi"])["usage"])
+    usages.append(server.chat(guided_regex="alpha beta gamma|omega psi chi")["usage"])
     after = [server.metric(name, model=SMOLLM) for name in names]
     read, cached, written, firsts, queued, gaps, jumped = map(
         float.__sub__, after, before, strict=True
