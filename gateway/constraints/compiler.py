@@ -83,15 +83,8 @@ def regex_ebnf(pattern: str) -> str:
     return rules.text(rule)
 
 
-def schema_ebnf(schema: Any) -> str:
-    """A grammar that spells only valid values, for replies that no guard reads."""
-    rules = Rules()
-    validator(schema)
-    return rules.text(schema_rule(rules, schema))
-
-
 def guarded_ebnf(schema: Any) -> tuple[str, Loose]:
-    """A grammar that may spell more, and the ways in which it does."""
+    """A schema's grammar, and the ways in which it allows more than the schema does."""
     rules = Rules(is_guarded=True)
     validator(schema)
     return rules.text(schema_rule(rules, schema)), rules.loose

@@ -87,6 +87,8 @@ class _Verdict:
                 or (kind.name in _OF_WHOLE_ITEMS and self._is_whole and path == self._path[:-1])
             ):
                 certain.append(error)
+            elif kind.name in ("not", "oneOfMultipleValid"):
+                self.has_doubts = True
         return certain
 
     def _of_union(self, members: list[list[ValidationError]]) -> list[ValidationError]:

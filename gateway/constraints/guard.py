@@ -60,6 +60,7 @@ class Guard:
         self._loose = checks.loose
         self._scanner = Scanner(checks.lead)
         self._checked = 0
+        self._has_suspected = False
         self.settled = 0
         """How many of the bytes that have passed can no longer be part of a fault."""
         self._others = [each.encode() for each in checks.others]
@@ -81,10 +82,9 @@ class Guard:
             if part.is_key and part.is_repeat:
                 fault = _repeat(text, part, "a key came twice")
                 break
-            # Once there is a suspect, the whole value is one too.
-            is_end = bool(suspects) and not part.ending
-            if part.end >= self._checked and (is_end or self._is_suspect(text, part)):
+            if part.end >= self._checked and self._is_suspect(text, part):
                 suspects.append(part)
+                self._has_suspected = True
         if suspects:
             asked = self._checks.schema, text, self._checks.lead
             plain = [replace(part, parent=None) for part in suspects]
@@ -116,6 +116,8 @@ class Guard:
         if part.lengths is not None:
             return not part.is_key and any(limit in part.lengths for limit in self._limits)
         if Loose.CONTAINERS in loose or (part.is_repeat and Loose.ITEMS in loose):
+            return True
+        if not part.ending and self._has_suspected:  # The whole value, which settles any doubt.
             return True
         return Loose.SCALARS in loose and text[part.start] not in b"[{"
 

@@ -167,18 +167,20 @@ class JsonGrammar:
     def _numeric(self, kind: str, case: Case) -> str | None:
         def bounds(inclusive: str, exclusive: str) -> tuple[Bound, ...]:
             return tuple(
-                Bound(_exact(value), keyword == exclusive)
+                Bound(_exact(value), keyword == exclusive, isinstance(value, float))
                 for keyword in (inclusive, exclusive)
                 for value in case.values(keyword)
             )
 
-        divisors = tuple(map(_exact, [*case.values("multipleOf"), *[1] * (kind == "integer")]))
+        whole = (Fraction(1),) if kind == "integer" else ()
+        divisors = *map(_exact, case.values("multipleOf")), *whole
         lower, upper = bounds("minimum", "exclusiveMinimum"), bounds("maximum", "exclusiveMaximum")
+        number = Number(lower, upper, divisors, kind != "integer" or not self.document.is_draft_4)
         try:
-            return self._number(Number(lower, upper, divisors))
+            return self._number(number)
         except UnenforceableError as error:
             if self.rules.loosen(Loose.SCALARS):
-                return self._number(Number(lower, upper, (Fraction(1),) * (kind == "integer")))
+                return self._number(replace(number, divisors=whole))
             raise case.having("multipleOf")[0].refusal("multipleOf", error) from error
 
 

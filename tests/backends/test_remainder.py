@@ -10,7 +10,8 @@ from backends.ebnf import UnsupportedGrammarError, parse_rules
 from backends.remainder import Remainder, Rules
 from backends.remote.gbnf import to_gbnf
 from gateway.bench.workloads import EVENT_SCHEMA
-from gateway.constraints.compiler import choice_ebnf, regex_ebnf, schema_ebnf
+from gateway.constraints.compiler import choice_ebnf, regex_ebnf
+from tests.support.grammars import schema_ebnf
 
 ALPHABET = [*map(chr, range(32, 127)), "\n", "\t", "é", "🦩"]
 END = len(ALPHABET)

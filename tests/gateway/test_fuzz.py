@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from backends.grammar_checks import check_grammar
 from backends.remote.gbnf import to_gbnf
-from gateway.constraints.compiler import from_gbnf, regex_ebnf, schema_ebnf
+from gateway.constraints.compiler import from_gbnf, guarded_ebnf, regex_ebnf
 from gateway.constraints.ebnf import UnenforceableError
 from gateway.http import value_limits
 from schemas.errors import InvalidRequestError, TooLargeError
@@ -47,7 +47,7 @@ KEYS = st.sampled_from(KEYWORDS.split())
 @example({"propertyNames": {"type": None}})
 def test_any_schema(schema):
     with suppress(UnenforceableError, InvalidRequestError):
-        check_grammar(schema_ebnf(schema))
+        check_grammar(guarded_ebnf(schema)[0])
 
 
 @settings(max_examples=500)

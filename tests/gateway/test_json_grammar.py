@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.constraints.compiler import from_gbnf, regex_ebnf, schema_ebnf
+from gateway.constraints.compiler import from_gbnf, regex_ebnf
 from gateway.constraints.ebnf import Rules, UnenforceableError
 from gateway.constraints.text.formats import STRING_FORMATS
 from gateway.constraints.text.lengths import lengthened, shortened
@@ -21,7 +21,7 @@ from gateway.constraints.text.regex import widths
 from gateway.constraints.text.spelling import Spelling
 from gateway.constraints.text.texts import Text, text_rule
 from gateway.constraints.validation import violation
-from tests.support.grammars import Language
+from tests.support.grammars import Language, schema_ebnf
 
 STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 
@@ -153,8 +153,8 @@ def test_formats(name, limit):
         (STRING, r'"\ud800"'),
         ({"maxLength": 5}, '"\t"'),
         (record(k=STRING) | {"discriminator": {"propertyName": "k"}}, "{}"),
-        (INTEGER, "1" * 20),
-        (NUMBER, "0." + "1" * 18),
+        (INTEGER, "1" * 79),
+        (NUMBER, "0." + "1" * 23),
         (record(a=INTEGER), '{"a":  1}'),
     ],
 )

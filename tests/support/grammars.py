@@ -5,6 +5,10 @@ import random
 import numpy as np
 import xgrammar
 
+from gateway.constraints.ebnf import Rules
+from gateway.constraints.json_grammar import schema_rule
+from gateway.constraints.validation import validator
+
 STOP = 256
 _compiler = xgrammar.GrammarCompiler(
     xgrammar.TokenizerInfo([bytes([byte]) for byte in range(256)] + [b""], stop_token_ids=[STOP]),
@@ -13,6 +17,13 @@ _compiler = xgrammar.GrammarCompiler(
 )
 # Favoured, so that walks end, and so that they try the escapes.
 _FAVOURITES = [*b'"]},\\', STOP]
+
+
+def schema_ebnf(schema):
+    """The grammar for a reply that no guard reads, which spells only valid values."""
+    rules = Rules()
+    validator(schema)
+    return rules.text(schema_rule(rules, schema))
 
 
 class Language:
