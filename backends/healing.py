@@ -22,25 +22,30 @@ MOST_HEALED = 8
 class Prefixes:
     """How a vocabulary's tokens can be cut short."""
 
-    longest: np.ndarray
+    links: np.ndarray
     """By token, its longest prefix that is a token too, or -1. That one's entry is the next.
 
-    A token that ends in a bracket leads through its longer forms first; see `openings.py`.
+    A bracket leads through its longer forms first (see `openings.py`), which must not lead back to
+    it. So they have their entries in further rows, and a link is an index into the flattened table.
     """
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> "Prefixes":
-        texts = map(vocabulary.text, range(len(vocabulary)))
-        longest = np.array([_longest_prefix(text, vocabulary.ids) for text in texts], np.int32)
-        chains = [(chain, int(longest[chain[0]])) for chain in openings(vocabulary)]
-        for chain, prefix in chains:
-            longest[chain] = [*chain[1:], prefix]
-        return cls(longest)
+        size = len(vocabulary)
+        links = np.full((3, size), -1, np.int32)
+        texts = map(vocabulary.text, range(size))
+        links[0] = [_longest_prefix(text, vocabulary.ids) for text in texts]
+        for bracket, *longer in openings(vocabulary):
+            # `[{"` is a longer form both of `[` and of `[{`.
+            row = 1 if vocabulary.text(bracket).endswith(b"{") else 2
+            chain = [row * size + token for token in longer]
+            links.flat[[bracket, *chain]] = [*chain, links[0, bracket]]
+        return cls(links)
 
     @cached_property
     def tokens(self) -> np.ndarray:
         """Those that have a prefix."""
-        return np.flatnonzero(self.longest >= 0).astype(np.int32)
+        return np.flatnonzero(np.atleast_2d(self.links)[0] >= 0).astype(np.int32)
 
     def heal(self, logits: np.ndarray, mask: np.ndarray) -> None:
         """Changes one row in place, before the mask is applied to it."""
@@ -50,10 +55,11 @@ class Prefixes:
             is_kept = values >= np.partition(values, -MOST_HEALED)[-MOST_HEALED]
             banned, values = banned[is_kept], values[is_kept]
         for token in banned[np.argsort(-values, kind="stable")[:MOST_HEALED]].tolist():
-            prefix = int(self.longest[token])
-            while prefix >= 0 and not allows(mask, prefix):
-                prefix = int(self.longest[prefix])
-            if prefix >= 0:
+            link = int(self.links.flat[token])
+            while link >= 0 and not allows(mask, link % len(logits)):
+                link = int(self.links.flat[link])
+            if link >= 0:
+                prefix = link % len(logits)
                 with np.errstate(invalid="ignore"):  # The engine reports NaN.
                     logits[prefix] = np.logaddexp(logits[prefix], logits[token])
 

@@ -13,7 +13,8 @@ import numpy as np
 from backends.bitmasks import allows, bitmask_of
 from backends.vocabulary import Vocabulary
 
-_CONTENTS = {b"{": (b'"',), b"[": (b'"', b"{", b'{"')}
+_CONTENTS = {b"{": (b'"',), b"[": (b'"', b"{", b'{"', b"[")}
+_JOINING = {b"{": b'"}', b"[": b'"{[]'}
 # A mask with more words in use than this is one for free text, where a bracket opens nothing.
 _MOST_WORDS = 256
 
@@ -21,7 +22,7 @@ _MOST_WORDS = 256
 def openings(vocabulary: Vocabulary) -> list[list[int]]:
     """Each token that ends in a bracket, followed by those that also start its first member."""
     ids = vocabulary.ids
-    brackets = sorted((text for text in ids if text[-1:] in _CONTENTS), key=len, reverse=True)
+    brackets = (text for text in ids if text[-1:] in _CONTENTS)
     longer = ([text, *(text + each for each in _CONTENTS[text[-1:]])] for text in brackets)
     chains = ([ids[text] for text in texts if text in ids] for texts in longer)
     return [chain for chain in chains if len(chain) > 1]
@@ -46,5 +47,5 @@ class Openings:
     def _find_unjoined(self, token: int) -> np.ndarray:
         """The mask of the tokens whose first byte makes no token together with this one."""
         text, ids = self._vocabulary.text(token), self._vocabulary.ids
-        joined = [byte for byte in b'"{}[]' if text + bytes([byte]) in ids]
+        joined = [byte for byte in _JOINING[text[-1:]] if text + bytes([byte]) in ids]
         return bitmask_of(~np.isin(self._first_bytes, joined))

@@ -87,6 +87,7 @@ class Logic:
         # The same schema objects each time, so that a recursive schema leads to known cases.
         self.failures = cache(self._failures)
         self.with_key = cache(lambda schema, name: schema.derive(required=[name]))
+        self._either = cache(lambda *schemas: schemas[0].derive(anyOf=list(schemas)))
 
     def cases(self, schemas: Sequence[Schema], case: Case) -> Iterator[Case]:
         """The ways to meet all the schemas as well as `case`."""
@@ -125,7 +126,10 @@ class Logic:
             inner = self._within(schema, case)
             if not (inner.having("items") or inner.having("unevaluatedItems")[1:]):
                 leading = [schema.derive()] * max(map(len, inner.values("prefixItems")), default=0)
-                added.append(schema.derive(prefixItems=leading, items=schema["unevaluatedItems"]))
+                rest = schema["unevaluatedItems"]
+                if contained := inner.values("contains"):
+                    rest = self._either(rest, *contained)
+                added.append(schema.derive(prefixItems=leading, items=rest))
         return replace(case, positive=(*case.positive, *added))
 
     def _within(self, schema: Schema, case: Case) -> Case:

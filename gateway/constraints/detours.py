@@ -72,10 +72,13 @@ def closing_grammar(ebnf: str, before: str, kept: str) -> str | None:
         return None
 
 
-def grammar_without(source: Sequence[str]) -> str | None:
-    """From a grammar and a text, the grammar less all that starts so, if anything is left."""
-    ebnf, start = source
+def without_empty_array(source: Sequence[str]) -> str | None:
+    """From a grammar and its prefix, that grammar less `[]`. None if it has no other array."""
+    ebnf, prefix = source
     try:
-        return Remainder(Rules(parse_rules(ebnf))).ebnf_without({start}, "")
+        remainder = Remainder(Rules(parse_rules(ebnf)))
+        others = remainder.ebnf_without({prefix + "[]"}, "")
+        remainder.read(prefix + "[")
+        return remainder.ebnf_without({"]"}, "") and others
     except UnsupportedGrammarError:
         return None

@@ -11,6 +11,7 @@ from jsonschema_rs import ValidationError, ValidationErrorKind, Validator
 
 from gateway.constraints.scanner import Part
 from gateway.constraints.validation import describe, validator
+from schemas.errors import UnsatisfiedError
 
 # No further text can mend these.
 _LASTING = {"type", "falseSchema", "additionalProperties", "propertyNames", "maxLength"}
@@ -18,6 +19,8 @@ _LASTING = {"type", "falseSchema", "additionalProperties", "propertyNames", "max
 _OF_WHOLE_ITEMS = {"uniqueItems", "maxContains"}
 # Whether these apply depends on the rest of the value.
 _CONDITIONAL = {"then", "else", "unevaluatedProperties", "unevaluatedItems"}
+# A loose part may be why these fail, or they may only wait for the rest of the value.
+_UNDECIDED = {"not", "oneOfMultipleValid", "contains", "minContains"}
 # Where a union's member fails by one of these, the grammar has left that member too.
 _ALWAYS_EXACT = {"type", "const", "enum", "required", "falseSchema", "additionalProperties"}
 
@@ -39,7 +42,10 @@ def first_fault(
     The value starts at the offset `lead`, and the parts are in the text's order.
     """
     check = validator(schema)
-    last = _Verdict(check, text, lead, parts[-1])
+    try:
+        last = _Verdict(check, text, lead, parts[-1])
+    except RecursionError, ValueError:  # The validator follows about 250 levels.
+        raise UnsatisfiedError("The model nested its value too deeply to check.") from None
     if not last.errors:
         return None, last.has_doubts
 
@@ -87,7 +93,7 @@ class _Verdict:
                 or (kind.name in _OF_WHOLE_ITEMS and self._is_whole and path == self._path[:-1])
             ):
                 certain.append(error)
-            elif kind.name in ("not", "oneOfMultipleValid"):
+            elif kind.name in _UNDECIDED:
                 self.has_doubts = True
         return certain
 

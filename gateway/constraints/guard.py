@@ -60,7 +60,6 @@ class Guard:
         self._loose = checks.loose
         self._scanner = Scanner(checks.lead)
         self._checked = 0
-        self._has_suspected = False
         self.settled = 0
         """How many of the bytes that have passed can no longer be part of a fault."""
         self._others = [each.encode() for each in checks.others]
@@ -84,7 +83,6 @@ class Guard:
                 break
             if part.end >= self._checked and self._is_suspect(text, part):
                 suspects.append(part)
-                self._has_suspected = True
         if suspects:
             asked = self._checks.schema, text, self._checks.lead
             plain = [replace(part, parent=None) for part in suspects]
@@ -117,7 +115,9 @@ class Guard:
             return not part.is_key and any(limit in part.lengths for limit in self._limits)
         if Loose.CONTAINERS in loose or (part.is_repeat and Loose.ITEMS in loose):
             return True
-        if not part.ending and self._has_suspected:  # The whole value, which settles any doubt.
+        if not part.ending:  # The whole value, which settles any doubt.
+            return loose != Loose.KEYS
+        if part.is_key and self._limits and b"\\" in text[part.start : part.end]:
             return True
         return Loose.SCALARS in loose and text[part.start] not in b"[{"
 

@@ -130,9 +130,8 @@ class JsonGrammar:
                 continue
         rule = self.any_of([failing_by(way, others) for way in ways])
         if rule is None and failures.unwritten:
-            if self.rules.loosen(
-                Loose.CONTAINERS if kind in ("object", "array") else Loose.SCALARS
-            ):
+            # Even for a scalar, it may take the object around it to show the fault.
+            if self.rules.loosen(Loose.CONTAINERS | Loose.SCALARS):
                 return self._of_kind(kind, replace(base, negative=tuple(others)), layout)
             reason = f"it needs a value that fails `{failures.unwritten[0]}`"
             raise negative.refusal(negative.origin, reason)

@@ -30,10 +30,21 @@ def within(value):
         (within({"items": {"type": "string"}}), '{"a":', b" [", b' ["'),
         (within({"items": {"type": "object"}}), '{"a":', b" [", b" [{"),
         (within({"items": {"type": "integer"}}), '{"a":', b" [", b" ["),
+        (within({"items": {"type": "integer"}}), '{"a":', b' ["', b" ["),
+        (within({"items": {"type": "array"}}), '{"a":', b" [", b" [["),
         (within({"type": "string"}), '{"a": "x', b" {", b" {"),
         (r'root ::= "{" "\n"? "\"a\"}"', "", b"{", b"{"),
     ],
-    ids=["object", "strings", "objects", "numbers", "in a string", "a line break may follow"],
+    ids=[
+        "object",
+        "strings",
+        "objects",
+        "numbers",
+        "quoted",
+        "arrays",
+        "in a string",
+        "a line break may follow",
+    ],
 )
 def test_a_bare_bracket_is_only_drawn_where_it_is_needed(
     vocabulary, compiler, ebnf, before, wanted, taken
@@ -50,8 +61,8 @@ def test_a_bare_bracket_is_only_drawn_where_it_is_needed(
 
 
 def test_every_chain_of_prefixes_ends(vocabulary):
-    longest = Prefixes.of(vocabulary).longest
-    tokens = np.arange(len(longest))
+    links = Prefixes.of(vocabulary).links.ravel()
+    tokens = np.arange(len(links))
     for _ in range(100):
-        tokens = longest[tokens[tokens >= 0]]
+        tokens = links[tokens[tokens >= 0]]
     assert not len(tokens)

@@ -70,6 +70,13 @@ def dumps(value):
         ({"$defs": {"x": {"$anchor": "n"} | INTEGER}, "items": {"$ref": "#n"}}, [1]),
         (record(a={"$id": "inner.json", "$defs": {"x": INTEGER}, "$ref": "#/$defs/x"}), {"a": 1}),
         ({"$dynamicAnchor": "t", "type": "array", "items": {"$dynamicRef": "#t"}}, [[], [[]]]),
+        ({"contains": STRING, "unevaluatedItems": False}, ["a"]),
+        (record(a=INTEGER) | {"examples": [{"$id": "http://["}]}, {"a": 1}),
+        (
+            record(a={"$id": "#/properties/a"} | record(b={"$ref": "#/definitions/x"}))
+            | {"definitions": {"x": INTEGER}},
+            {"a": {"b": 1}},
+        ),
         ({"type": "integer", "multipleOf": 9973}, 19946),
         (record(["n"], n={"oneOf": [INTEGER, {"type": "number"}]}), {"n": 1.5}),
         (
@@ -96,6 +103,14 @@ async def test_a_valid_value_comes_back_unchanged(writer, schema, value):
         ({"anyOf": [SET, STRING]}, ["a", "a"], ["a", "b"]),
         (record(n={"type": "integer", "not": {"multipleOf": 2}}), {"n": 14}, {"n": 15}),
         ({"contains": STRING, "maxContains": 1}, ["a", "b"], ["a", 2]),
+        (
+            record(["n", "t"], n=INTEGER, t=SET, z=INTEGER)
+            | {"if": record(n={"multipleOf": 2}), "then": {"required": ["z"]}},
+            {"n": 4, "t": []},
+            {"n": 4, "t": [], "z": 1},
+        ),
+        ({"items": STRING, "contains": {"maxLength": 3}}, ["a\nbcdef"], ["a\nb"]),
+        ({"propertyNames": {"maxLength": 3}}, {'a"long': 1}, {'a"b': 1}),
     ],
 )
 async def test_a_fault_gives_way_to_the_second_thought(writer, schema, invalid, second):
@@ -125,7 +140,8 @@ async def test_an_array_is_empty_only_if_the_model_means_that(writer):
     texts = {'[\n  "fig"\n]': 0.9, "[]": 0.09, '["fig"]': 0.01}
     assert (await writer.writes(SET, texts)).text == '["fig"]'
     assert (await writer.writes(SET, texts | {"[]": 9})).text == "[]"
-    assert (await writer.writes(SET | {"maxItems": 0}, texts)).text == "[]"
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert (await writer.writes(SET | {"maxItems": 0}, texts, tools=tools)).text == "[]"
 
 
 async def test_a_model_that_only_repeats_itself_is_brought_to_an_end(writer):

@@ -26,11 +26,16 @@ from tests.support.grammars import Language, schema_ebnf
 STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 
 
+def number(text):
+    """The library takes no `Decimal` for an integer, as JSON Schema takes 5.0."""
+    return int(value) if (value := Decimal(text)) == value.to_integral_value() else value
+
+
 def is_valid(schema, text):
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     exact = json.loads(json.dumps(schema), parse_float=Decimal)
     checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
-    return kind(exact, format_checker=checker).is_valid(json.loads(text, parse_float=Decimal))
+    return kind(exact, format_checker=checker).is_valid(json.loads(text, parse_float=number))
 
 
 def record(required=(), **properties):

@@ -84,8 +84,8 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 @lru_cache(maxsize=16)
 def _table(prefixes: Prefixes, device: torch.device) -> Tensor:
-    """Each token's longest prefix, and then the tokens that have one."""
-    return on_device(np.concatenate([prefixes.longest, prefixes.tokens]), device)
+    """The tokens that have a prefix, and then the links."""
+    return on_device(np.concatenate([prefixes.tokens, prefixes.links.ravel()]), device)
 
 
 def check(like: Tensor) -> None:
@@ -97,7 +97,8 @@ def check(like: Tensor) -> None:
     best = Draw(0, Sampling(temperature=0))
     draws = [best, replace(best, row=1, mask=mask), replace(best, row=1, edits=edits[-1:])]
     draws += [replace(best, edits=edits[:1]), Draw(1, Sampling(top_p=1e-6), mask=mask)]
-    prefixes = Prefixes(np.arange(size, dtype=np.int32) // 2 - 1)
+    halves = np.arange(size, dtype=np.int32) // 2 - 1
+    prefixes = Prefixes(np.stack([np.where(halves < 0, -1, halves + size), halves]))
     draws += [replace(best, row=row, mask=mask, prefixes=prefixes) for row in (0, 1)]
     few = [Draw(1, Sampling(seed, temperature=9, top_k=3)) for seed in range(4)]
     tokens = draw_tokens(logits.to(like.device), draws + few).cpu()
@@ -195,17 +196,19 @@ def _heal(
     for _ in range(_MOST_HEALED):
         peaks, places = tl.full([lanes], _LEAST, tl.float32), tl.zeros([lanes], tl.int32)
         for start in range(0, count, lanes):
-            tokens = tl.load(prefixes + size + tl.minimum(start + tl.arange(0, lanes), count - 1))
+            tokens = tl.load(prefixes + tl.minimum(start + tl.arange(0, lanes), count - 1))
             values = tl.load(source + tokens).to(tl.float32)
             is_next = (values < last_value) | ((values == last_value) & (tokens > last_token))
             is_better = is_next & ~_allows(mask, tokens) & (values > peaks)
             peaks, places = tl.where(is_better, values, peaks), tl.where(is_better, tokens, places)
         last_value = tl.max(peaks)
         last_token = tl.min(tl.where(peaks == last_value, places, size))
-        prefix = tl.where(last_value > _LEAST, tl.load(prefixes + last_token), -1)
-        while (prefix >= 0) & ~_allows(mask, tl.maximum(prefix, 0)):
-            prefix = tl.load(prefixes + prefix)
-        if prefix >= 0:
+        links = prefixes + count
+        link = tl.where(last_value > _LEAST, tl.load(links + last_token), -1)
+        while (link >= 0) & ~_allows(mask, tl.maximum(link, 0) % size):
+            link = tl.load(links + link)
+        if link >= 0:
+            prefix = link % size
             own = tl.load(row + prefix)
             top, gap = tl.maximum(own, last_value), tl.abs(own - last_value)
             tl.debug_barrier()  # Every thread reads it, and one writes it.
