@@ -17,7 +17,7 @@ from torch import Tensor
 
 from backends.base import Generation, Sampling
 from backends.garbage import settled_heap
-from backends.local.cuda import drawing, tasks
+from backends.local.cuda import records, tasks
 from backends.local.engine import LanguageEngine
 from backends.local.jobs import Decoding
 from backends.local.ops import HeadShape
@@ -48,7 +48,7 @@ class _NoDevice:
 
 
 def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    drawing.pack(draws, _VOCABULARY)
+    records.pack(draws, _VOCABULARY)
     return torch.randint(2000, (len(draws),))
 
 

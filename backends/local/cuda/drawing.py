@@ -5,7 +5,6 @@ differ, so a seed gives another reply than on a CPU.
 """
 
 import math
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -19,49 +18,15 @@ from torch import Tensor
 from backends.base import Sampling
 from backends.healing import MOST_HEALED, Prefixes
 from backends.local.cpu import drawing as host
+from backends.local.cuda.records import RECORD_WORDS, pack
 from backends.local.parity import MismatchError
 from backends.local.sampling import Draw
 from backends.local.transfers import on_device
 
-# A draw's record has words of 32 bits: its row, its position, the seed's halves, top_k, where its
-# mask and its edits start in the upload, the count of edits, the temperature, top_p, min_p and
-# how many tokens it may heal.
-_RECORD = struct.Struct("iiQiiiifffi")
-_WORDS = tl.constexpr(_RECORD.size // 4)
+_WORDS = tl.constexpr(RECORD_WORDS)
 _LANES = 8192
 _MOST_HEALED = tl.constexpr(MOST_HEALED)
 _LEAST = tl.constexpr(-math.inf)
-
-
-def pack(draws: Sequence[Draw], size: int) -> np.ndarray:
-    """One upload for a vocabulary of that size: the draws' records, then their masks and edits."""
-    end = len(draws) * _RECORD.size // 4
-    records: list[bytes] = []
-    extras: list[np.ndarray] = []
-    for draw in draws:
-        settings, mask_at, edits_at, edits = draw.settings, 0, 0, 0
-        if draw.mask is not None:
-            mask_at, end = end, end + draw.mask.size
-            extras.append(draw.mask)
-        if draw.edits is not None:
-            edits_at, edits, end = end, len(draw.edits), end + draw.edits.size
-            extras.append(draw.edits)
-        records.append(
-            _RECORD.pack(
-                draw.row,
-                draw.position,
-                settings.seed % 2**64,
-                settings.top_k if settings.top_k and settings.top_k < size else 0,
-                mask_at,
-                edits_at,
-                edits,
-                0 if settings.is_greedy else settings.temperature,
-                settings.top_p,
-                settings.min_p,
-                len(draw.prefixes.tokens) if mask_at and draw.prefixes else 0,
-            )
-        )
-    return np.frombuffer(bytearray().join([*records, *(each.data for each in extras)]), np.int32)
 
 
 def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
