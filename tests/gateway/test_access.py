@@ -148,7 +148,7 @@ def test_keys_share_no_cached_prompt(loader, tokenizer, tmp_path):
 
 def test_keys_share_no_compiled_grammar(locked, model):
     for who in (ALICE, BOB, ALICE):
-        ask(locked, who, guided_choice=["a", "b"])
+        ask(locked, who, guided_grammar='root ::= "a" | "b"')
     first, other, again = (each.grammar for each in model.backend.generations[-3:])
     assert first == again != other
 

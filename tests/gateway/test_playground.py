@@ -210,7 +210,7 @@ def test_a_schema_is_enforced_to_the_last_digit_or_refused(visit, real):
     schema.fill(f'{{"const": {2**53 + 1}}}')
     playground.run()
     expect(playground.output.locator(".answer")).to_have_text(str(2**53 + 1))
-    for text, reason in [("{", "isn't valid JSON"), ('{"contains": {"const": 1}}', "`contains`")]:
+    for text, reason in [("{", "isn't valid JSON"), ('{"$ref": "#/nowhere"}', "nowhere")]:
         schema.fill(text)
         playground.press("Run")
         expect(playground.error).to_contain_text(reason)
