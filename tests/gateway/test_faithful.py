@@ -162,6 +162,11 @@ async def test_a_reply_that_is_cut_short_keeps_its_held_text(writer):
     assert (reply.text, reply.finish_reason) == ('["one two', "length")
 
 
+def test_a_long_minimum_in_an_unanchored_pattern_is_left_to_no_redraw():
+    language = Language(guarded_ebnf(STRING | {"pattern": "[a-zA-Z0-9_-]{162}"})[0])
+    assert [dumps(f"id: {'a' * count}.") in language for count in (161, 162)] == [False, True]
+
+
 async def test_a_value_that_is_never_found_is_an_error(writer):
     schema = {"type": "integer", "multipleOf": 999_983, "minimum": 10**7}
     with pytest.raises(UnsatisfiedError, match="multiple of 999983"):

@@ -6,6 +6,7 @@ more than the text does, as little more as it can. A grammar with no guard allow
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -92,7 +93,14 @@ class Texts:
         return write(text, spelling)
 
     def _guarded(self, text: Text, spelling: Spelling) -> str | None:
+        nearer = text.widened(Widening.SUBSETS), text.widened(Widening.LONG_MAXIMUMS)
+        minimums = [part.least for part in text.parts() if isinstance(part, Repetition)]
+        is_long = max(minimums, default=0) > LONGEST_EXACT_MINIMUM
         for wider, share, may_miscount in _attempts(text):
+            # Redraws would seldom reach a long minimum, so the expression as it stands is better.
+            if is_long and wider not in nearer and not text.shortest and text.longest is None:
+                with suppress(UnenforceableError):
+                    return self._unguarded(text, spelling)
             if (wider, spelling) in self._loosened:
                 self._rules.loosen(Loose.SCALARS)
                 return self._loosened[wider, spelling]
