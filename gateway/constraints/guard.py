@@ -123,12 +123,13 @@ class Guard:
 
 
 def _fault(text: bytes, part: Part, finding: Finding) -> Fault:
-    if part.is_repeat and finding.longest is None:
+    if finding.longest is not None:
+        characters = CHARACTER.finditer(text, part.start + 1, part.end)
+        ends = [part.start + 1, *(each.end() for each in characters)]
+        return Fault(part.start, part.end, finding.message, (ends[finding.longest], b'"'))
+    if part.is_repeat:
         return _repeat(text, part, finding.message)
-    if finding.longest is None:
-        return Fault(part.member_start if part.is_key else part.start, part.end, finding.message)
-    ends = [part.start + 1, *(each.end() for each in CHARACTER.finditer(text, part.start + 1))]
-    return Fault(part.start, part.end, finding.message, (ends[finding.longest], b'"'))
+    return Fault(part.member_start if part.is_key else part.start, part.end, finding.message)
 
 
 def _repeat(text: bytes, part: Part, message: str) -> Fault:

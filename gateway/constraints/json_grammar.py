@@ -110,8 +110,9 @@ class JsonGrammar:
         """Settles the first negative schema, by adding a way to fail it."""
         negative, *others = case.negative
         base = replace(case, negative=(), settled=(*case.settled, negative))
+        remaining = replace(base, negative=tuple(others))
         if kind == "object" and self._has_another_tag(case, negative):
-            return self._of_kind(kind, replace(base, negative=tuple(others)), layout)
+            return self._of_kind(kind, remaining, layout)
         failures = self.logic.failures(negative, kind)
         ways = failures.ways + self._forbidden_keys(negative, case)
 
@@ -132,7 +133,7 @@ class JsonGrammar:
         if rule is None and failures.unwritten:
             # Even for a scalar, it may take the object around it to show the fault.
             if self.rules.loosen(Loose.CONTAINERS | Loose.SCALARS):
-                return self._of_kind(kind, replace(base, negative=tuple(others)), layout)
+                return self._of_kind(kind, remaining, layout)
             reason = f"it needs a value that fails `{failures.unwritten[0]}`"
             raise negative.refusal(negative.origin, reason)
         return rule
